@@ -1,6 +1,6 @@
 """Interpolate and its transpose. Source positions are worked out on the host, in f32."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from jax import Array, lax
@@ -12,6 +12,8 @@ from jaxgraph.ops.attributes import Attribute, DataFormat, Floats, Ints, spatial
 from jaxgraph.ops.registry import INDICES, op
 
 MAX_SIZE = 2**24  # f32 coordinates cannot tell larger indices apart
+
+_Source = tuple[NDArray[np.int32], NDArray[Any]]
 
 _ATTRS = {
     "mode": Attribute(Literal["nearest", "linear", "bilinear", "trilinear"], required=True),
@@ -49,9 +51,25 @@ def _coordinates(node: Op, source: int, target: int) -> NDArray[np.float64]:
     return position.astype(np.float64).clip(0, source - 1)
 
 
-def _take(x: Array, positions: NDArray[np.float64], axis: int) -> Array:
-    index = (slice(None),) * axis + (positions.astype(np.int32),)
-    return x.at[index].get(mode="promise_in_bounds", indices_are_sorted=True)
+def sources_along(node: Op, source: int, target: int) -> list[_Source]:
+    """What each output takes along one axis: one or two inputs, each with its weight."""
+    ones = np.ones(target, np.float32)
+    if source == target:
+        return [(np.arange(target, dtype=np.int32), ones)]
+    position = _coordinates(node, source, target)
+    if node.attrs["mode"] == "nearest":
+        return [(np.floor(position + 0.5).astype(np.int32), ones)]
+    below, above = np.floor(position).astype(np.int32), np.ceil(position).astype(np.int32)
+    weight = (position % 1).astype(np.float32)
+    return [(below, ones - weight), (above, weight)]
+
+
+def _weighted(x: Array, axis: int, inputs: NDArray[np.int32], weights: NDArray[Any]) -> Array:
+    taken = x.at[*(slice(None),) * axis, inputs].get(
+        mode="promise_in_bounds", indices_are_sorted=True
+    )
+    others = [other for other in range(x.ndim) if other != axis]
+    return taken if (weights == 1).all() else taken * lax.expand_dims(weights, others)
 
 
 @op("Interpolate", types={"sizes_input": INDICES}, attrs=_ATTRS)
@@ -59,16 +77,9 @@ def interpolate(x: Array, sizes_input: Array | None = None, *, node: Op) -> Arra
     axes = spatial_axes(x.ndim, node.attrs["data_format"])
     sizes = _output_sizes(node, tuple(x.shape[axis] for axis in axes))
     for axis, size in zip(axes, sizes, strict=True):
-        if size == x.shape[axis]:
-            continue
-        position = _coordinates(node, x.shape[axis], size)
-        if node.attrs["mode"] == "nearest":
-            x = _take(x, np.floor(position + 0.5), axis)
-        else:
-            others = [other for other in range(x.ndim) if other != axis]
-            weight = lax.expand_dims((position % 1).astype(np.float32), others)
-            below, above = _take(x, np.floor(position), axis), _take(x, np.ceil(position), axis)
-            x = below * (1 - weight) + above * weight
+        if size != x.shape[axis]:
+            terms = [_weighted(x, axis, *each) for each in sources_along(node, x.shape[axis], size)]
+            x = sum(terms[1:], terms[0])
     return x
 
 

@@ -4,36 +4,12 @@ import layers
 import numpy as np
 import pytest
 from kernel_harness import assert_kernel, compiled, implementations, needs_kernels, ragged, seeded
+from kernel_images import geometry, image
 
 from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.frontend import Builder
 
 FLOATS = ["f32", "f32", "bf16", "f16"]
-
-
-def geometry(rng, rank, dilated=True, kernels=(1, 2, 3, 3, 5)):
-    kernel = [rng.choice(kernels) for _ in range(rank)]
-    dilations = [rng.choice([1, 1, 1, 2]) if dilated else 1 for _ in kernel]
-    attrs = {
-        "strides": [rng.choice([1, 1, 2, 3]) for _ in kernel],
-        "dilations": dilations,
-        "pads_begin": [rng.randrange(size) for size in kernel],
-        "pads_end": [rng.randrange(size) for size in kernel],
-    }
-    most = {1: 900, 2: 40, 3: 9}[rank]
-    return (
-        kernel,
-        attrs,
-        [size * gap + ragged(rng, 4, most) for size, gap in zip(kernel, dilations, strict=True)],
-    )
-
-
-def image(b, rng, sizes, channels, layout, dtype=None, planar=True):
-    batch = rng.randint(1, 3)
-    if layout == "NXC":
-        return b.input("x", [batch, *sizes, channels], dtype)
-    order = None if planar and rng.random() < 0.5 else (0, *range(2, len(sizes) + 2), 1)
-    return b.input("x", [batch, channels, *sizes], dtype, order=order)
 
 
 def convolve(b, rng, x, kernel, filters, groups, layout, prepare=None, **attrs):
@@ -101,15 +77,9 @@ def test_int8(rng):
     assert_kernel(b.build(b.op("Quantize", y, dtype="s8", scales=[0.11])), "jit")
 
 
-@seeded(20)
-def test_gradients_and_transposes(rng):
+def gradient(rng, kind, groups, channels, filters, kernel, attrs, sizes):
+    """One of a random convolution's transposes. The channels and filters are those of a group."""
     b, layout = Builder(rng.choice(FLOATS)), rng.choice(["NXC", "NCX"])
-    kind = rng.choice(["ConvolutionBackwardData", "ConvTranspose", "ConvolutionBackwardWeights"])
-    kernel, attrs, sizes = geometry(rng, rng.choice([1, 2, 2, 3]))
-    attrs["strides"][0] = min(attrs["strides"][0], 1 if len(kernel) == 3 else 3)
-    groups, channels, filters = rng.choice([1, 1, 2]), ragged(rng, 12, 300), ragged(rng, 24, 100)
-    if "Weights" not in kind and rng.random() < 0.25:
-        groups, channels, filters = ragged(rng, 400, 500), 1, 1
     x = image(b, rng, sizes, groups * channels, layout)
     y = convolve(b, rng, x, kernel, groups * filters, groups, layout, **attrs)
     (forward,) = b.build(y).ops
@@ -117,13 +87,57 @@ def test_gradients_and_transposes(rng):
     dy = b.input("dy", y.shape, order=forward.inputs[0].order)
     if kind == "ConvolutionBackwardWeights":
         x = b.input("x", x.shape, order=forward.inputs[0].order)
-        result = b.op(kind, x, dy, weights_shape=w.shape, **attrs)
-    elif kind == "ConvTranspose":
+        return b.build(b.op(kind, x, dy, weights_shape=w.shape, **attrs))
+    if kind == "ConvTranspose":
         attrs["weights_format"] = {"OIX": "IOX", "XIO": "XOI"}[attrs["weights_format"]]
-        result = finish(b, rng, b.op(kind, dy, b.constant("w", w.shape), **attrs), layout)
-    else:
-        result = b.op(kind, dy, b.input("w", w.shape), dst_shape=x.shape, **attrs)
-    assert_kernel(b.build(result), "jit")
+        return b.build(finish(b, rng, b.op(kind, dy, b.constant("w", w.shape), **attrs), layout))
+    return b.build(b.op(kind, dy, b.input("w", w.shape), dst_shape=x.shape, **attrs))
+
+
+@seeded(20)
+def test_gradients_and_transposes(rng):
+    kind = rng.choice(["ConvolutionBackwardData", "ConvTranspose", "ConvolutionBackwardWeights"])
+    kernel, attrs, sizes = geometry(rng, rng.choice([1, 2, 2, 3]))
+    attrs["strides"][0] = min(attrs["strides"][0], 1 if len(kernel) == 3 else 3)
+    groups, channels, filters = rng.choice([1, 1, 2]), ragged(rng, 12, 300), ragged(rng, 24, 100)
+    if rng.random() < 0.25:
+        groups, channels, filters = ragged(rng, 400, 500), rng.randint(1, 3), rng.randint(1, 3)
+    assert_kernel(gradient(rng, kind, groups, channels, filters, kernel, attrs, sizes), "jit")
+
+
+@seeded(12)
+def test_weight_gradients_with_few_filters_or_channels(rng):
+    groups, channels, filters, family = rng.choice(
+        [
+            (ragged(rng, 100, 200), 1, rng.randint(1, 2), "dw_weights"),
+            (rng.randint(1, 3), ragged(rng, 128, 200), rng.randint(1, 2), "dw_weights"),
+            (rng.randint(1, 2), rng.randint(1, 4), ragged(rng, 100, 200), "conv_weights"),
+        ]
+    )
+    window = geometry(rng, rng.choice([1, 2, 2, 3]), kernels=(3, 5, 7))
+    window[2][-1] += 24
+    graph = gradient(rng, "ConvolutionBackwardWeights", groups, channels, filters, *window)
+    assert_kernel(graph, family)
+
+
+@seeded(8)
+def test_transposes_whose_windows_tile_the_output(rng):
+    kernel = [rng.choice([2, 4, 9, 16]) for _ in range(rng.randint(1, 2))]
+    sizes = [size * rng.randint(6, 12) for size in kernel]
+    kind, channels = rng.choice(["ConvolutionBackwardData", "ConvTranspose"]), rng.choice([3, 7])
+    graph = gradient(rng, kind, rng.randint(1, 2), channels, 70, kernel, {"strides": kernel}, sizes)
+    assert_kernel(graph, "1x1")
+
+
+@seeded(8)
+def test_narrow_groups(rng):
+    b, layout, groups = Builder(rng.choice(FLOATS)), rng.choice(["NXC", "NCX"]), ragged(rng, 30, 70)
+    inputs, outputs = rng.choice([(1, 2), (1, 3), (1, 4), (2, 1), (3, 1), (2, 2), (4, 4), (3, 2)])
+    kernel, attrs, sizes = geometry(rng, rng.choice([1, 2, 2, 3]), kernels=(3, 5))
+    sizes[-1] += 40
+    x = image(b, rng, sizes, groups * inputs, layout, planar=min(inputs, outputs) == 1)
+    y = convolve(b, rng, x, kernel, groups * outputs, groups, layout, **attrs)
+    assert_kernel(b.build(finish(b, rng, y, layout)), "dw")
 
 
 @seeded(8)
@@ -152,41 +166,6 @@ def test_depthwise_chains(rng):
     if projects:
         y = finish(b, rng, convolve(b, rng, y, [1, 1], ragged(rng, 3, 70), 1, "NXC"), "NXC")
     assert_kernel(b.build(y), "1x1_" * expands + "dw" + "_1x1" * projects)
-
-
-@seeded(12)
-def test_pooling(rng):
-    b, layout, kind = (
-        Builder(rng.choice(FLOATS)),
-        rng.choice(["NXC", "NCX"]),
-        rng.choice(["MaxPool", "AvgPool"]),
-    )
-    kernel, attrs, sizes = geometry(rng, rng.choice([1, 2, 2, 3]), kind == "MaxPool", (3, 3, 4, 10))
-    if kind == "AvgPool":
-        del attrs["dilations"]
-        attrs["exclude_pad"] = rng.random() < 0.5
-    x = image(
-        b,
-        rng,
-        sizes,
-        ragged(rng, 350, 400) if len(sizes) == 1 else ragged(rng, 60, 80),
-        layout,
-        planar=False,
-    )
-    y = b.op(
-        kind,
-        x,
-        kernel=kernel,
-        rounding_type=rng.choice(["floor", "ceil"]),
-        data_format=layout,
-        **attrs,
-    )
-    if math.prod(attrs["strides"]) < 16 and rng.random() < 0.5:
-        b = Builder(x.dtype)
-        operands = [b.input("x", x.shape)] * (kind == "MaxPool") + [b.input("dy", y.shape)]
-        attrs |= {"src_shape": x.shape} if kind == "AvgPool" else {}
-        y = b.op(f"{kind}Backward", *operands, kernel=kernel, data_format=layout, **attrs)
-    assert_kernel(b.build(y), "pool")
 
 
 @needs_kernels

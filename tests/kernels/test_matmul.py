@@ -47,6 +47,16 @@ def test_any_shape_layout_and_epilogue(rng):
     assert_kernel(b.build(epilogue(b, rng, b.op("MatMul", x, w, *bias, **flips))), "matmul")
 
 
+@seeded(10)
+def test_few_columns_or_few_sums(rng):
+    b, flipped = Builder(rng.choice(FLOATS)), rng.random() < 0.4
+    m, k, n = ragged(rng, 16, 300), ragged(rng, 130, 700), rng.randint(1, 4)
+    if rng.random() < 0.5:
+        m, k, n = rng.randint(1, 20), rng.randint(8192, 20_000), rng.randint(1, 20)
+    x, w = b.input("x", [k, m] if flipped else [m, k]), operand(b, rng, [k, n], rng.random() < 0.5)
+    assert_kernel(b.build(epilogue(b, rng, b.op("MatMul", x, w, transpose_a=flipped))), "matmul")
+
+
 @seeded(6)
 def test_few_rows_on_changing_weights(rng):
     b, (m, k, n), flipped = Builder(rng.choice(FLOATS)), sizes(rng, 6), rng.random() < 0.6

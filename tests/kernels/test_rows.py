@@ -9,7 +9,7 @@ FLOATS = ["f32", "f32", "bf16", "f16"]
 
 @seeded(20)
 def test_reductions_with_their_neighbours(rng):
-    b, columns = Builder(rng.choice(FLOATS)), ragged(rng, 16, 3000)
+    b, columns = Builder(rng.choice(FLOATS)), ragged(rng, 5, 3000)
     shape = [rng.randint(1, 3), max(ragged(rng, 1, 40), math.ceil(1024 / columns)), columns]
     x = b.input("x", shape)
     if rng.random() < 0.6:
@@ -22,10 +22,39 @@ def test_reductions_with_their_neighbours(rng):
             lambda: b.multi_op("SoftMax", x, axis=-1, dtypes=[x.dtype, "f32"][: rng.randint(1, 2)]),
             lambda: b.multi_op("LogSoftmax", x, axis=-1),
             lambda: b.multi_op("SoftMaxBackward", x, b.input("y", shape), axis=-1),
-            lambda: b.multi_op(rng.choice(["ReduceSum", "ReduceL2"]), x, axes=[-1]),
+            lambda: b.multi_op(rng.choice(["ReduceSum", "ReduceL2", "ReduceMax"]), x, axes=[-1]),
         ]
     )()
     assert_kernel(b.build(b.op("GELU", y) if rng.random() < 0.4 else y, *statistics), "rows")
+
+
+@seeded(16)
+def test_large_reductions_over_any_axes(rng):
+    b, layout = Builder(rng.choice(FLOATS)), rng.choice(["NXC", "NCX"])
+    batch, channels, width = rng.randint(2, 5), ragged(rng, 2, 100), ragged(rng, 9, 60)
+    sizes = [math.ceil(rng.uniform(7e4, 2e5) / batch / channels / width), width]
+    shape = [batch, channels, *sizes] if layout == "NCX" else [batch, *sizes, channels]
+    x, dy = b.input("x", shape), b.input("dy", shape)
+    each = [b.input("parameter", [channels], "f32") for _ in range(4)]
+    norm = {"epsilon": 1e-3, "data_format": layout}
+    axes = rng.choice([[0], [0, 1], [0, 2, 3], [0, 1, 2], [0, 1, 2, 3], [1], [2]])
+    results = rng.choice(
+        [
+            lambda: b.multi_op("BatchNormForwardTraining", x, *each, **norm),
+            lambda: b.multi_op("BatchNormTrainingBackward", x, dy, *each[:3], **norm),
+            lambda: b.multi_op("PReLUBackward", x, each[0], dy, data_format=layout),
+            lambda: b.multi_op(rng.choice(["ReduceMean", "ReduceMin"]), x * dy, axes=axes),
+            lambda: b.multi_op("SoftMax", x.reshape(1, -1), axis=1),
+        ]
+    )()
+    assert_kernel(b.build(*results), "rows")
+
+
+@seeded(4)
+def test_products_along_an_axis(rng):
+    b, shape = Builder(), [ragged(rng, 33, 60), ragged(rng, 33, 60)]
+    x = b.op("Exp", b.op("Tanh", b.input("x", shape)))
+    assert_kernel(b.build(b.op("ReduceProd", x, axes=[rng.randrange(2)])), "rows")
 
 
 @seeded(6)
@@ -62,7 +91,7 @@ def test_concatenation(rng):
     b, axis, parts = Builder(), rng.randrange(3), []
     shape = [ragged(rng, 40, 60) for _ in range(3)]
     for _ in range(rng.randint(2, 3)):
-        shape[axis] = ragged(rng, 30, 60)
+        shape[axis] = ragged(rng, 50, 90) if len(parts) < 2 else rng.choice([1, 3, 20])
         parts.append(
             b.op("Dequantize", b.input("x", shape, "s8"), scales=[rng.uniform(0.01, 0.02)])
         )

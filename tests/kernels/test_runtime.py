@@ -13,6 +13,7 @@ from jaxgraph.compiler import Options, compile, plan
 from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.frontend import Builder
 from jaxgraph.graph import DType, Tensor
+from jaxgraph.kernels.cpu import stages
 from jaxgraph.kernels.cpu.isa import host
 from jaxgraph.kernels.cpu.kernel import Kernel
 from jaxgraph.kernels.cpu.scheduler import KEPT_SCRATCH
@@ -95,7 +96,8 @@ def test_memory_is_flat_over_evicted_compiles():
 
 
 @needs_glibc
-def test_large_scratch_is_freed_after_the_call():
+def test_large_scratch_is_freed_after_the_call(monkeypatch):
+    monkeypatch.setattr(stages, "are_needed", lambda *_: False)
     b = Builder()
     x = b.input("x", [1, 18 << 20])  # a softmax keeps a row of exponentials
     program, inputs = compile(b.build(b.op("SoftMax", x))), {x.id: np.ones(x.shape, "f4")}
@@ -111,7 +113,8 @@ def test_large_scratch_is_freed_after_the_call():
 
 def test_scratch_out_of_proportion_is_declined():
     b, pads = Builder(), {"pads_begin": [1500, 1500], "pads_end": [1500, 1500]}
-    y = b.op("MaxPool", b.input("x", [1, 4, 4, 16]), kernel=[3000, 3000], **pads)
+    x, w = b.input("x", [1, 4, 4, 16]), b.input("w", [2, 2, 16, 16])
+    y = b.op("Convolution", x, w, dilations=[3000, 3000], **pads)
     (reason,) = plan.make_plan(b.build(y), [], Options(), declared=True).declined.values()
     assert "scratch" in reason
 

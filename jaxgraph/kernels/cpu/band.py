@@ -98,6 +98,12 @@ class Band:
         """From a pixel to another under the same window, in words."""
         return (tap * self._rows + row) * self._row_words + column * self._pixel_words
 
+    def tap_offset(self, tap: Index) -> Index:
+        """The same, from the window's first tap to another in row-major order."""
+        window = self.image.window
+        deep, down, across = unravel(tap, window.kernel)
+        return self.offset(deep, down * window.dilations[1], across * window.dilations[2])
+
     def _padded_row(self, line: Index) -> Index:
         return line // self._height * self._plane_rows + line % self._height * self._down
 

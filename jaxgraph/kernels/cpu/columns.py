@@ -1,17 +1,17 @@
 """Reductions across an outer axis: each lane follows one column down, so no lanes are combined."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 
 from jaxgraph.graph import DType
 from jaxgraph.kernels.cpu.expr import Expr
 from jaxgraph.kernels.cpu.ir import Count, Index, Value, Variable, ceil_div, round_up
-from jaxgraph.kernels.cpu.kernel import Kernel, Lanes
+from jaxgraph.kernels.cpu.kernel import TASK_ELEMENTS, Kernel, Lanes
 from jaxgraph.kernels.cpu.memory import Pointer
-from jaxgraph.kernels.cpu.reduction import Reduction, in_passes, reductions
+from jaxgraph.kernels.cpu.reduction import Reduction, in_passes, per_row, reductions
 from jaxgraph.kernels.cpu.staging import extent
-from jaxgraph.kernels.declined import Declined
 
 _STEPS = 8  # combined in registers, before they join a column's total
+_SHORT = 16  # blocks of steps; a sum of more would drift
 
 
 def write_columns(k: Kernel, results: Sequence[Expr]) -> None:
@@ -20,51 +20,84 @@ def write_columns(k: Kernel, results: Sequence[Expr]) -> None:
     count, length = passes[0].operand.shape
     roots = [*(reduction.operand for reduction in passes), *results]
     inner = min(size for root in roots for view in root.views() for size, _ in view.axes[0][-1:])
-    if 2 * inner < k.lanes:
-        raise Declined("neither the reduced axis nor a long one is the innermost in memory")
-
-    def split(expr: Expr) -> Expr:
-        return expr.reshape(count // inner, inner, -1)
-
     # A block should stay in L2 from pass to pass, yet be wide enough to stream.
     most = min(max(k.isa.l2 // 8 // length, 16 * k.lanes), ceil_div(count, k.isa.threads))
     width = round_up(ceil_div(inner, ceil_div(inner, most)), k.lanes)
-    cycles = count * length / k.lanes * 3 * (len(passes) + 1)
-    plane, block = k.tasks(count // inner, ceil_div(inner, width), cycles=cycles)
-    size, totals = extent(k, block * width, width, inner), dict[Reduction, Pointer]()
+    planes, per_task = count // inner, max(1, TASK_ELEMENTS // (width * length))
+    cycles = planes * ceil_div(inner, k.lanes) * length * 3 * (len(passes) + 1)
+    task, across = k.tasks(ceil_div(planes, per_task), ceil_div(inner, width), cycles=cycles)
+    for plane in k.range(task * per_task, k.min((task + 1) * per_task, planes)):
+        block = _Block(k, inner, plane, across * width, width)
+        for together in in_passes(results):
+            block.reduce(together, length)
+        wide = [result for result in results if result.shape[1] > 1]
+        block.settle(wide)
+        for result in results:
+            for step in k.range(result.shape[1]):
+                for column, live in k.vectors(block.size):
+                    block.evaluate(result, column, live, step)
 
-    def evaluate(expr: Expr, column: Index, live: Count, step: Index) -> Value:
-        given: Mapping[Hashable, Value] = {
-            x: (total + column).load() for x, total in totals.items()
-        }
-        return k.evaluate(split(expr), [plane, block * width + column, step], Lanes(1, live), given)
 
-    for together in in_passes(results):
-        sums = {x: (k.scratch(DType.f32, width), k.scratch(DType.f32, width)) for x in together}
-        for x, (total, lost) in sums.items():
-            for column in k.range(0, width, k.lanes):
-                (total + column).store(k.lift(x.identity, k.floats))
-                (lost + column).store(k.lift(0.0, k.floats))
-        for first in k.range(0, length, _STEPS):
-            for column, live in k.vectors(size):
+class _Block:
+    """Some neighbouring columns of one plane, with what is known about each."""
+
+    def __init__(self, k: Kernel, inner: int, plane: Index, first: Index, width: int) -> None:
+        self.k, self.inner, self.plane, self.first, self.width = k, inner, plane, first, width
+        self.size = extent(k, first, width, inner)
+        self.totals: dict[Reduction, Pointer] = {}
+        self.settled: dict[Expr, Pointer] = {}
+
+    def evaluate(self, expr: Expr, column: Index, live: Count, step: Index) -> Value:
+        given: dict[Hashable, Value] = {x: (at + column).load() for x, at in self.totals.items()}
+        given |= {self._split(x): (at + column).load() for x, at in self.settled.items()}
+        index = [self.plane, self.first + column, step]
+        return self.k.evaluate(self._split(expr), index, Lanes(1, live), given)
+
+    def settle(self, roots: Sequence[Expr]) -> None:
+        """Work out once what `roots` would compute again at each step."""
+        for x in (x for x in per_row(roots) if x.args and x not in self.settled):
+            values = self._scratch()
+            for column, live in self.k.vectors(self.size):
+                (values + column).store(self.evaluate(x, column, live, 0))
+            self.settled[x] = values
+
+    def reduce(self, together: Sequence[Reduction], length: int) -> None:
+        k = self.k
+        self.settle([x.operand for x in together])
+        totals = {x: self._scratch(x.identity) for x in together}
+        drifts = length > _STEPS * _SHORT
+        lost = {x: self._scratch(0.0) for x in together if drifts and x.combine == "add"}
+        for first, steps in k.vectors(length, _STEPS):
+            assert not isinstance(steps, Value)
+            for column, live in k.vectors(self.size):
                 parts = {x: Variable(k.lift(x.identity, k.floats)) for x in together}
-                for step in k.range(first, first + extent(k, first, _STEPS, length)):
+                is_cheap = sum(len(x.operand.nodes()) for x in together) <= 2 * _STEPS
+                for step in (range if is_cheap else k.range)(steps or _STEPS):
                     for x, part in parts.items():
-                        part.value = x.of(part.value, evaluate(x.operand, column, live, step))
-                for x, (total, lost) in sums.items():
-                    _join(x, total + column, lost + column, parts[x].value)
-        totals |= {x: total for x, (total, _) in sums.items()}
-    for result in results:
-        for step in k.range(result.shape[1]):
-            for column, live in k.vectors(size):
-                evaluate(result, column, live, step)
+                        value = self.evaluate(x.operand, column, live, first + step)
+                        part.value = x.of(part.value, value)
+                for x, part in parts.items():
+                    before = (totals[x] + column).load()
+                    addend = (
+                        _carried(before, part.value, lost[x] + column) if x in lost else part.value
+                    )
+                    (totals[x] + column).store(x.of(before, addend))
+        self.totals |= totals
+
+    def _split(self, expr: Expr) -> Expr:
+        return expr.reshape(expr.shape[0] // self.inner, self.inner, -1)
+
+    def _scratch(self, initial: float | None = None) -> Pointer:
+        k, memory = self.k, self.k.scratch(DType.f32, self.width)
+        if initial is not None:
+            for column in k.range(0, self.width, k.lanes):
+                (memory + column).store(k.lift(initial, k.floats))
+        return memory
 
 
-def _join(reduction: Reduction, total: Pointer, lost: Pointer, part: Value) -> None:
-    """A long sum carries its rounding error along, after Kahan, or it would drift."""
-    before = total.load()
-    if reduction.combine == "add":
-        part += lost.load()
-        error = part - ((before + part) - before)
-        lost.store(part.k.select((error - error).equals(0.0), error, 0.0))
-    total.store(reduction.of(before, part))
+def _carried(total: Value, part: Value, lost: Pointer) -> Value:
+    """`part` with the rounding error of the sum so far, after Kahan."""
+    part += lost.load()
+    error = part - ((total + part) - total)
+    lost.store(part.k.select((error - error).equals(0.0), error, 0.0))
+    return part

@@ -8,9 +8,9 @@ from jaxgraph.graph import Op
 from jaxgraph.kernels.cpu import winograd, winograd_plan
 from jaxgraph.kernels.cpu.band import Band
 from jaxgraph.kernels.cpu.elementwise import write_without_sums
-from jaxgraph.kernels.cpu.expr import hole, literal
+from jaxgraph.kernels.cpu.expr import Expr, hole, literal
 from jaxgraph.kernels.cpu.gemm import Epilogue, Matrix, Rows, cycles, multiply, rows_per_block
-from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, Image, phases
+from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, Image, Patches, Phase, phases
 from jaxgraph.kernels.cpu.kernel import Kernel
 from jaxgraph.kernels.cpu.layer import Layer
 from jaxgraph.kernels.cpu.panels import Panels
@@ -39,9 +39,6 @@ def convolution(scope: Scope, op: Op) -> list[Step]:
     depth = layer.weights.shape[1] * image.channels
     if math.prod(shape) * depth < MIN_PRODUCTS:
         raise Declined("it is too small to repay a kernel")
-    is_planar = op.kind == "Convolution" and op.inputs[0].rank < 5
-    if is_planar and leaves_lanes_idle(scope.isa, op, layer.groups * layer.channels):
-        raise Declined("XLA is faster with so few output channels")
     dot, sums, correction = float_dot(scope, op), hole(0, shape), None
 
     codes = int8_operands(scope.isa, image.pixels, layer.weights, depth)
@@ -57,11 +54,16 @@ def convolution(scope: Scope, op: Op) -> list[Step]:
         image = replace(image, pixels=pixels.codes, padding=padding)
         layer = replace(layer, weights=weights.codes)
     elif dot is Dot.F32:
+        is_usual = (
+            op.kind == "Convolution" and op.inputs[0].rank < 5 and image.pixels.stride(-1) == 1
+        )
+        if is_usual and leaves_lanes_idle(scope.isa, op, layer.groups * layer.channels):
+            raise Declined("XLA is faster with so few output channels")
         layer = layer.with_scaled_weights()
 
     output, result = region.result(layer.seeds(sums), shape)
     k, steps, families = scope.kernel(output), list(layer.steps), []
-    for phase in phases(image, op.kind in TRANSPOSED_KINDS):
+    for phase in _parts(op, image, result, scope.isa.lanes):
         part = phase.of_output(without_division(result))
         if phase.is_empty:
             write_without_sums(k, part)
@@ -73,6 +75,16 @@ def convolution(scope: Scope, op: Op) -> list[Step]:
             families.append(family)
     family = min(families, key=lambda name: name != "winograd", default="conv")
     return region.claim(*steps, k.finish(region.ops, family))
+
+
+def _parts(op: Op, image: Image, result: Expr, lanes: int) -> Sequence[Phase | Patches]:
+    transposed = op.kind in TRANSPOSED_KINDS
+    if transposed and Patches.fit(image):
+        patches = Patches(image, is_planar=result.args[1].stride(-1) != 1)
+        is_contiguous = patches.of_output(result).args[1].stride(-1, lanes) == 1
+        if is_contiguous or result.shape[-1] < lanes:
+            return [patches]
+    return phases(image, transposed)
 
 
 def _write(

@@ -1,4 +1,4 @@
-"""Depthwise convolution and pooling, with the pointwise convolutions before and after them.
+"""Depthwise convolution, with the pointwise convolutions before and after it.
 
 The kernel walks down the image. A ring holds the few input rows under the window, so the wide
 tensors in the middle of an inverted residual block never leave the cache.
@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from jaxgraph.graph import DType, Op, Tensor
+from jaxgraph.kernels.cpu import functions as fn
 from jaxgraph.kernels.cpu.band import stage_row
 from jaxgraph.kernels.cpu.elementwise import write_without_sums
 from jaxgraph.kernels.cpu.expr import Expr
-from jaxgraph.kernels.cpu.folds import Fold
 from jaxgraph.kernels.cpu.gemm import Epilogue, Matrix, finished_vectors, tile_rows
-from jaxgraph.kernels.cpu.image import Image, phases
+from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, Image, phases
 from jaxgraph.kernels.cpu.ir import Count, Index, Value, Variable, ceil_div, round_up, unravel
 from jaxgraph.kernels.cpu.kernel import Kernel, Lanes
 from jaxgraph.kernels.cpu.memory import Pointer
@@ -39,10 +39,11 @@ class Pointwise:
 
 @dataclass(frozen=True)
 class Chain:
+    """A pixel of `image` may hold several inputs for each channel of `result`: [input][channel]."""
+
     image: Image  # what the window slides over; with `expand`, only its shape counts
-    fold: Fold
     result: Expr  # [1, pixels, channels], from the window's value
-    weights: Tensor | None = None  # [vectors of channels][taps][lanes]
+    weights: Tensor | None = None  # [vectors of channels][taps][inputs][lanes]
     source: Expr | None = None  # [1, pixels, channels], which `expand` reads
     expand: Pointwise | None = None
     project: Pointwise | None = None
@@ -54,22 +55,20 @@ def large_enough(image: Image) -> Image:
     return image
 
 
-def write_phases(
-    k: Kernel, scope: Scope, op: Op, chain: Chain, weights: Expr | None, transposed: bool
-) -> list[Step]:
-    """`weights` is [channels, taps, 1, 1]. Gives the steps that pack them."""
+def write_phases(k: Kernel, scope: Scope, op: Op, chain: Chain, weights: Expr) -> list[Step]:
+    """`weights` is [groups, taps, outputs, inputs]. Gives the steps that pack them."""
     steps = []
-    for phase in phases(chain.image, transposed):
+    for phase in phases(chain.image, op.kind in TRANSPOSED_KINDS):
         part = replace(chain, image=phase.image, result=phase.of_output(chain.result))
         if phase.is_empty:
             write_without_sums(k, part.result)
             continue
-        if weights:
-            taps = phase.of_weights(weights).reshape(1, 1, weights.shape[0], -1)
-            pack, packed = Panels([taps], Dot.F32, TileShape(1, 1), k.lanes).pack(scope, op)
-            part = replace(part, weights=packed)
-            steps.append(pack)
-        _write(k, part)
+        taps = (
+            phase.of_weights(weights).transpose(0, 2, 1, 3).reshape(1, 1, part.result.shape[-1], -1)
+        )
+        pack, packed = Panels([taps], Dot.F32, TileShape(1, 1), k.lanes).pack(scope, op)
+        _write(k, replace(part, weights=packed))
+        steps.append(pack)
     return steps
 
 
@@ -183,28 +182,26 @@ def _slide(
     Several pixels go together, so that LLVM loads each input that they share only once.
     """
     window, width, channels = chain.image.window, chain.image.positions[2], chain.result.shape[-1]
-    fold, (deep, tall, wide) = chain.fold, window.kernel
+    (deep, tall, wide), inputs = window.kernel, chain.image.channels // channels
+    assert chain.weights
     group = ceil_div(width, ceil_div(width, k.isa.registers // 4))
     pixel_step, tap_step = (n[2] * ring.pixel_words for n in (window.strides, window.dilations))
     for start in k.range(0, width, group):
         start = k.min(start, width - group)  # the last group overlaps the one before
         for channel in k.range(0, channels, k.lanes):
-            states = [[Variable(k.lift(x, k.floats)) for x in fold.initial] for _ in range(group)]
+            sums = [Variable(Dot.F32.zero(k)) for _ in range(group)]
             for run in _taps(k, deep * tall, deep * tall * wide):
-                plane = run // tall
-                row = ring.row(plane, line * window.strides[1] + run % tall * window.dilations[1])
-                for tap in _taps(k, wide, wide):
-                    at = channel * (deep * tall * wide) + (run * wide + tap) * k.lanes
-                    weight = [(k.buffer(chain.weights) + at).load()] if chain.weights else []
-                    for n, state in enumerate(states):
-                        pixel = row + (start * pixel_step + channel)
-                        pixel += n * pixel_step + tap * tap_step
-                        values = [(pixel + part * channels).load() for part in range(fold.values)]
-                        updated = fold.step([x.value for x in state], *values, *weight)
-                        for variable, value in zip(state, updated, strict=True):
-                            variable.value = value
-            for n, state in enumerate(states):
-                yield start + n, channel, live(k, channel, channels), state[-1].value
+                down = line * window.strides[1] + run % tall * window.dilations[1]
+                row = ring.row(run // tall, down) + (start * pixel_step + channel)
+                for part in k.range(inputs):
+                    for tap in _taps(k, wide, wide):
+                        at = channel * (deep * tall * wide) + (run * wide + tap) * k.lanes
+                        weight = (k.buffer(chain.weights) + (at * inputs + part * k.lanes)).load()
+                        for n, total in enumerate(sums):
+                            pixel = row + part * channels + (n * pixel_step + tap * tap_step)
+                            total.value = fn.fma(pixel.load(), weight, total.value)
+            for n, total in enumerate(sums):
+                yield start + n, channel, live(k, channel, channels), total.value
 
 
 def _taps(k: Kernel, count: int, unrolled_size: int) -> Iterable[Index]:

@@ -1,16 +1,17 @@
 """Large chains of elementwise ops and changes of layout, where XLA leaves bandwidth unused."""
 
+import functools
 import itertools
 import math
 import operator
+from collections.abc import Sequence
 
-from jaxgraph.graph import DType, Op
+from jaxgraph.graph import DType, Op, Tensor
 from jaxgraph.kernels.cpu.expr import Expr, hole, literal
 from jaxgraph.kernels.cpu.ir import Count, Index, Value, ceil_div, round_up, unravel
-from jaxgraph.kernels.cpu.kernel import Kernel, Lanes
+from jaxgraph.kernels.cpu.kernel import TASK_ELEMENTS, Kernel, Lanes
 from jaxgraph.kernels.cpu.reduction import reductions
 from jaxgraph.kernels.cpu.region import Region, Scope
-from jaxgraph.kernels.cpu.rows import TASK_ELEMENTS
 from jaxgraph.kernels.cpu.staging import extent, sweep
 from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.step import Step
@@ -45,17 +46,48 @@ def concatenation(scope: Scope, op: Op) -> list[Step]:
         raise Declined("it converts its inputs, or they are s64")
     parts = [region.read(tensor) for tensor in op.inputs]
     output, result = region.result({joined: hole(0, joined.shape, parts[0].kind)}, joined.shape)
-    k, axis, start = scope.kernel(output), op.attrs["axis"], 0
-    for part in parts:
-        write_elementwise(k, result.slice(axis, start, part.shape[axis]).filled(part))
-        start += part.shape[axis]
+    k, axis, order = scope.kernel(output), op.attrs["axis"] % joined.rank, scope.orders[joined.id]
+    starts = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+    stores = [
+        result.slice(axis, start, part.shape[axis]).filled(part).transpose(*order)
+        for start, part in zip(starts, parts, strict=False)
+    ]
+    rows = math.prod(joined.shape[n] for n in order[: order.index(axis)])
+    lines = [store.reshape(rows, -1) for store in stores]
+    is_even = all(view.stride(1, k.lanes) in (0, 1) for line in lines for view in line.views())
+    if is_even and joined.size <= rows * TASK_ELEMENTS:
+        _write_side_by_side(k, lines)
+    else:
+        for store in stores:
+            write_elementwise(k, store)
     return region.claim(k.finish(region.ops, "concat"))
+
+
+def _write_side_by_side(k: Kernel, parts: Sequence[Expr]) -> None:
+    """One thread writes all parts of a row, or two would fight over its cache lines."""
+    rows, width = parts[0].shape[0], sum(round_up(part.shape[1], k.lanes) for part in parts)
+    height = ceil_div(TASK_ELEMENTS, width)
+    (task,) = k.tasks(ceil_div(rows, height), cycles=rows * width / k.lanes * 5)
+    k.stream_if_large(parts)
+    for row in k.range(task * height, k.min((task + 1) * height, rows)):
+        for part in parts:
+            for column, count in k.vectors(part.shape[1]):
+                k.evaluate(part, [row, column], Lanes(-1, count))
 
 
 def write_without_sums(k: Kernel, result: Expr) -> None:
     """Run a product's epilogue where the product is empty."""
     zero = literal(0, result.holes()[0].kind, result.shape)
     write_elementwise(k, result.filled(zero), however_slow=True)
+
+
+def adding_shares(scope: Scope, shares: Tensor, result: Expr) -> Kernel:
+    """A kernel that runs `result` on the sum of `shares` over their first axis."""
+    count, k = shares.shape[0], scope.kernel(result.args[1].payload)
+    parts = (scope.load(shares).slice(0, n, 1).reshape(*result.shape) for n in range(count))
+    total = functools.reduce(lambda x, y: x.apply("add", y), parts)
+    write_elementwise(k, result.filled(total), however_slow=True)
+    return k
 
 
 def write_elementwise(k: Kernel, result: Expr, however_slow: bool = False) -> None:

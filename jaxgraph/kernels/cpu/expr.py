@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -66,10 +66,15 @@ class Expr:
     def varies(self, axis: int) -> bool:
         return any(view.varies(axis) for view in self.views())
 
-    def stride(self, axis: int, lanes: int = 0) -> int | None:
-        """The stride along `axis` of the largest buffer that this reads or writes."""
+    @property
+    def largest_view(self) -> View | None:
+        """Of the buffers that this reads or writes."""
         views = self.views("place") + self.views("load")
-        return max(views, key=lambda view: view.elements).stride(axis, lanes) if views else 0
+        return max(views, key=lambda view: view.elements, default=None)
+
+    def stride(self, axis: int, lanes: int = 0) -> int | None:
+        """Along `axis`, in the largest buffer."""
+        return view.stride(axis, lanes) if (view := self.largest_view) else 0
 
     @property
     def exact_type(self) -> DType:
@@ -90,6 +95,12 @@ class Expr:
         for x in self.nodes():
             args = tuple(new[arg] for arg in x.args)
             new[x] = leaf(x) if x.view else node(x.op, x.kind, shape, args, x.payload)
+        return new[self]
+
+    def replaced(self, changes: Mapping[Expr, Expr]) -> Expr:
+        new = dict(changes)
+        for x in (x for x in self.nodes(changes) if x not in changes):
+            new[x] = node(x.op, x.kind, x.shape, tuple(new[a] for a in x.args), x.payload, x.view)
         return new[self]
 
     def filled(self, value: Expr) -> Expr:

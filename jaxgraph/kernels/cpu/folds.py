@@ -1,8 +1,10 @@
-"""The ways in which a window combines the pixels under it, channel by channel."""
+"""The ways in which a stencil combines the inputs of one output."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from jaxgraph.kernels.cpu import functions as fn
 from jaxgraph.kernels.cpu.ir import Value
@@ -12,25 +14,34 @@ State = Sequence[Value]
 
 @dataclass(frozen=True)
 class Fold:
-    """`step` takes the state, a pixel's values and a weight. The result is the state's last."""
+    """`step` takes the state, each source's value and a weight; `finish` takes the last state."""
 
     initial: Sequence[float]
     step: Callable[..., State]
-    values: int = 1  # for each channel; a pixel holds all of the first, then all of the second
+    finish: Callable[..., Value] = lambda total: total
+    join: Callable[[Any, Any], Any] = operator.mul  # makes one weight of those of the axes
+    neutral: float = 1.0  # under `join`
+
+
+def _maximum(state: State, x: Value, _: Value) -> State:
+    """A sum of squares notes any NaN in one instruction, where a maximum would need two more."""
+    return fn.at_least(state[0], x), fn.fma(x, x, state[1])
 
 
 def _first_maximum(state: State, x: Value, tap: Value) -> State:
-    peak, where = fn.maximum(state[0], x), x.k.select(x > state[0], tap, state[1])
-    return peak, x.k.select(peak.equals(peak), where, -1.0)
+    return *_maximum(state, x, tap), x.k.select(x > state[0], tap, state[2])
+
+
+def _unless_nan(_: Value, squares: Value, found: Value) -> Value:
+    return found.k.select(squares.equals(squares), found, squares)
+
+
+def _sum_where_tap(state: State, wanted: Value, x: Value, tap: Value) -> State:
+    return [x.k.select(wanted.equals(tap), state[0] + x, state[0])]
 
 
 WEIGHTED_SUM = Fold([0.0], lambda state, x, weight: [fn.fma(x, weight, state[0])])
-SUM = Fold([0.0], lambda state, x: [state[0] + x])
-MAXIMUM = Fold([-math.inf], lambda state, x: [fn.maximum(state[0], x)])
+MAXIMUM = Fold([-math.inf, 0.0], _maximum, lambda peak, squares: _unless_nan(peak, squares, peak))
 # For these two, each tap's weight is its number. The first finds the tap that the second asks for.
-TAP_OF_MAXIMUM = Fold([-math.inf, 0.0], _first_maximum)
-SUM_WHERE_TAP = Fold(
-    [0.0],
-    lambda state, wanted, x, tap: [state[0] + x.k.select(wanted.equals(tap), x, 0.0)],
-    values=2,
-)
+TAP_OF_MAXIMUM = Fold([-math.inf, 0.0, 0.0], _first_maximum, _unless_nan, operator.add, 0.0)
+SUM_WHERE_TAP = Fold([0.0], _sum_where_tap, join=operator.add, neutral=0.0)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from dataclasses import astuple, dataclass, replace
 
 from jaxgraph.graph import Op
@@ -10,13 +11,8 @@ from jaxgraph.kernels.cpu.ir import ceil_div
 from jaxgraph.kernels.declined import Declined
 from jaxgraph.ops.windows import Window, spatial_shape
 
-TRANSPOSED_KINDS = (
-    "ConvTranspose",
-    "ConvolutionBackwardData",
-    "AvgPoolBackward",
-    "MaxPoolBackward",
-)
-_MAX_PHASES = 16  # each has its own code
+TRANSPOSED_KINDS = ("ConvTranspose", "ConvolutionBackwardData")
+_MAX_PHASES = 64  # each has its own code
 
 Slice = tuple[int, int, int]  # a start, a size and a step
 _AxisPhase = tuple[tuple[int, ...], Slice, Slice]  # the window's fields, the pixels and the taps
@@ -33,7 +29,9 @@ class Image:
 
     @staticmethod
     def of(op: Op, source: Expr, groups: int = 1) -> "Image":
-        return Image(as_pixels(op, source, groups), window_of(op), _sizes(op, op.outputs[0].shape))
+        return Image(
+            as_pixels(op, source, groups), window_of(op), sizes_of(op, op.outputs[0].shape)
+        )
 
     @property
     def channels(self) -> int:
@@ -102,6 +100,38 @@ class Phase:
         return _sliced(grid, 2, *self.pixels).reshape(groups, -1, channels)
 
 
+@dataclass(frozen=True)
+class Patches:
+    """A transposed op whose windows tile its output: one product gives all pixels of a window."""
+
+    whole: Image
+    is_planar: bool  # whether the output's channels are outermost
+    is_empty = False
+
+    @staticmethod
+    def fit(image: Image) -> bool:
+        window = image.window
+        covered = tuple(map(operator.mul, image.pixels.shape[2:5], window.kernel))
+        tiles = window.kernel == window.spans == window.strides and not any(window.pads_begin)
+        return tiles and covered == image.positions
+
+    @property
+    def image(self) -> Image:
+        window = Window(*[(1, 1, 1)] * 3, *[(0, 0, 0)] * 2)
+        return replace(self.whole, window=window, positions=self.whole.pixels.shape[2:5])
+
+    def of_weights(self, weights: Expr) -> Expr:
+        weights = weights.transpose(0, 2, 1, 3) if self.is_planar else weights
+        return weights.reshape(weights.shape[0], 1, -1, weights.shape[3])
+
+    def of_output(self, result: Expr) -> Expr:
+        groups, _, channels = result.shape
+        sizes = zip(self.image.positions, self.whole.window.kernel, strict=True)
+        grid = result.reshape(groups, -1, *itertools.chain(*sizes), channels)
+        columns = (8, 3, 5, 7) if self.is_planar else (3, 5, 7, 8)
+        return grid.transpose(0, 1, 2, 4, 6, *columns).reshape(groups, self.image.rows, -1)
+
+
 def phases(image: Image, transposed: bool) -> list[Phase]:
     window = image.window
     if not transposed:
@@ -140,10 +170,17 @@ def window_of(op: Op) -> Window:
 
 
 def as_pixels(op: Op, data: Expr, groups: int) -> Expr:
-    sizes = _sizes(op, data.shape)
+    sizes = sizes_of(op, data.shape)
     if op.attrs["data_format"] == "NCX":
         data = data.transpose(0, *range(2, len(data.shape)), 1)
     return data.reshape(data.shape[0], *sizes, groups, -1).transpose(4, 0, 1, 2, 3, 5)
+
+
+def side_by_side(pixels: Expr, repeats: int) -> Expr:
+    """As one group, with the channels [channel of a group][group][repeat]."""
+    groups, *grid, channels = pixels.shape
+    spread = pixels.broadcast((*grid, channels, groups, repeats), (5, 0, 1, 2, 3, 4))
+    return spread.reshape(1, *grid, -1)
 
 
 def as_output(op: Op, sums: Expr) -> Expr:
@@ -167,7 +204,7 @@ def as_taps(op: Op, weights: Expr) -> Expr:
     return weights.transpose(*range(lead), *(lead + axis for axis in (2, 0, 3, 1)))
 
 
-def _sizes(op: Op, shape: tuple[int, ...]) -> tuple[int, ...]:
+def sizes_of(op: Op, shape: tuple[int, ...]) -> tuple[int, ...]:
     return (1, 1, *spatial_shape(op, shape))[-3:]
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from jaxgraph.kernels.cpu.ir import Index, Value
 from jaxgraph.kernels.cpu.kernel import Kernel, Lanes
-from jaxgraph.kernels.cpu.memory import Pointer, lane_sums
+from jaxgraph.kernels.cpu.memory import Pointer, lane_totals
 from jaxgraph.kernels.cpu.panels import Panels
 from jaxgraph.kernels.cpu.staging import Words, live
 from jaxgraph.kernels.cpu.tile import Tile, TileShape
@@ -60,5 +60,5 @@ def set_along(
             for row in k.range(len(rows)):
                 square = [(partials + (row * lanes + j) * lanes).load() for j in range(lanes)]
                 target = sums + (row * panels.width + n * panels.share + offset)
-                target.store(lane_sums(k, square))
+                target.store(lane_totals(k, square))
     tile.load(sums, panels.width)

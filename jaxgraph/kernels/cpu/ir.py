@@ -290,6 +290,11 @@ class Function:
         elif length % width:
             yield whole, length % width
 
+    def unrolled_vectors(self, length: int) -> list[tuple[int, int | None]]:
+        """The same with no loop."""
+        starts = range(0, length, self.lanes)
+        return [(at, length - at if length - at < self.lanes else None) for at in starts]
+
 
 @dataclass(frozen=True)
 class Exit:

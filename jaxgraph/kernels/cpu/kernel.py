@@ -20,6 +20,7 @@ from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.orders import to_logical, to_physical
 from jaxgraph.kernels.step import Step
 
+TASK_ELEMENTS = 1 << 15  # that a task of a streaming kernel should move
 _MAX_SCRATCH = 1 << 30  # for each thread
 _MAX_INSTRUCTIONS = 100_000  # LLVM takes several seconds over this many
 _MAX_ELEMENTS = 2**31 - 1  # each lane's own offset has 32 bits
@@ -99,7 +100,9 @@ class Kernel(Function):
     def stream_if_large(self, exprs: Sequence[Expr]) -> None:
         """Let stores bypass the caches, if the kernel's own traffic would push them out anyway."""
         sources = {x.payload for expr in exprs for x in expr.nodes() if x.op in ("load", "place")}
-        self._streaming = sum(x.nbytes for x in sources if isinstance(x, Tensor)) > self.isa.l3
+        self._streaming = (
+            sum(x.nbytes for x in sources if isinstance(x, Tensor)) > 1.5 * self.isa.l3
+        )
 
     def evaluate(
         self,
@@ -143,6 +146,9 @@ class Kernel(Function):
         )
         if stride == 1 and whole_bytes:
             return (pointer + view.offset(index)).load(lanes.count)
+        near = view.near_offsets(lanes.axis, self.lanes, lanes.aligned)
+        if near and pointer.dtype.bits > 4:
+            return (pointer + view.offset(index)).load_near(near, lanes.count)
         start, offsets = self._offsets(view, index, lanes, stride)
         return (pointer + start).gather(offsets, lanes.count)
 

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from jaxgraph.graph import Op
+from jaxgraph.graph import DType, Op, Tensor
 from jaxgraph.kernels.cpu.compressed import Compressed, group_size
-from jaxgraph.kernels.cpu.expr import hole
+from jaxgraph.kernels.cpu.elementwise import adding_shares
+from jaxgraph.kernels.cpu.expr import Expr, hole
 from jaxgraph.kernels.cpu.gemm import Epilogue, Matrix, multiply, rows_per_block
 from jaxgraph.kernels.cpu.panels import Panels
 from jaxgraph.kernels.cpu.product import (
@@ -15,7 +16,6 @@ from jaxgraph.kernels.cpu.product import (
     int8_correction,
     int8_operands,
     int8_sum,
-    leaves_lanes_idle,
     with_bias,
     without_division,
 )
@@ -27,6 +27,7 @@ from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.step import Step
 
 _FEW_ROWS = 8  # up to here, reading the weights costs more than unpacking them for each tile
+_TASK_SUMS, _DEEP = 512, 8192  # a tile of sums, and a depth that repays a second kernel
 _MANY_ROWS = 400  # past this, several blocks of rows would each pack the same weights
 
 
@@ -52,12 +53,10 @@ def _products(scope: Scope, ops: Sequence[Op]) -> list[Step]:
     a = region.read(op.inputs[0])
     products = [Product.of(op, a, region.read(each.inputs[1], weights=True)) for each in ops]
     left, shape = products[0].left, products[0].shape
-    (_, rows, columns), depth = shape, left.shape[-1]
+    depth = left.shape[-1]
     if math.prod(shape) * depth < MIN_PRODUCTS:
         raise Declined("it is too small to repay a kernel")
-    if leaves_lanes_idle(isa, op, columns) and depth >= 2 * isa.lanes and left.stride(-1) == 1:
-        raise Declined("XLA is faster with so few columns")
-    rights = [p.right.reshape(shape[0], 1, columns, depth) for p in products]
+    rights = [p.right for p in products]
     dot, correction = float_dot(scope, op), None
     sums = [hole(n, shape) for n in range(len(ops))]
 
@@ -73,23 +72,69 @@ def _products(scope: Scope, ops: Sequence[Op]) -> list[Step]:
             a_zero.broadcast(shape), b_zero.swapped.broadcast(shape), depth
         )
         dot, sums = Dot.INT8, [int8_sum(scale)]
-        left, rights = codes[0].codes, [codes[1].codes.reshape(*rights[0].shape)]
+        left, rights = codes[0].codes, [codes[1].codes]
 
     seeds = {each.outputs[0]: with_bias(region, each, x) for each, x in zip(ops, sums, strict=True)}
     output, result = region.result(seeds, shape)
+    if dot is not Dot.INT8 and len(ops) == 1:
+        return _rearranged(region, dot, Product(left, products[0].right), output, result)
+    epilogue = Epilogue(without_division(result), correction)
+    return region.claim(*_multiplied(region, dot, left, rights, output, epilogue))
+
+
+def _rearranged(
+    region: Region, dot: Dot, product: Product, output: Tensor, result: Expr
+) -> list[Step]:
+    """A float product, in a form that fills the lanes and the threads."""
+    scope, isa, (batch, rows, columns) = region.scope, region.scope.isa, product.shape
+    depth, splits, result = product.left.shape[-1], 1, without_division(result)
+    if 4 * columns <= isa.lanes <= rows and (
+        depth >= 2 * isa.lanes or product.left.stride(-2) == 1
+    ):
+        product, result = Product(product.right, product.left), result.swapped
+    if batch * rows * columns < isa.threads * _TASK_SUMS and depth >= _DEEP:
+        splits = max(n for n in range(1, 4 * isa.threads + 1) if depth % n == 0)
+    if splits == 1:
+        return region.claim(
+            *_multiplied(region, dot, product.left, [product.right], output, Epilogue(result))
+        )
+    # Too few sums to share among the threads: each takes a share of the depth instead.
+    left, right = (
+        x.reshape(*x.shape[:2], splits, -1)
+        .transpose(2, 0, 1, 3)
+        .reshape(splits * batch, x.shape[1], -1)
+        for x in (product.left, product.right)
+    )
+    shares = scope.fresh(DType.f32, splits, *product.shape)
+    partial = scope.store(hole(0, Product(left, right).shape), shares)
+    steps = _multiplied(region, dot, left, [right], shares, Epilogue(partial))
+    return region.claim(*steps, adding_shares(scope, shares, result).finish(region.ops, "eltwise"))
+
+
+def _multiplied(
+    region: Region,
+    dot: Dot,
+    left: Expr,
+    operands: Sequence[Expr],
+    output: Tensor,
+    epilogue: Epilogue,
+) -> list[Step]:
+    scope, isa, (batch, rows, columns) = region.scope, region.scope.isa, epilogue.result.shape
+    op = next(op for op in region.ops if op.kind == "MatMul")
+    rights = [x.reshape(batch, 1, columns, -1) for x in operands]
     constant = all(map(scope.is_constant, rights))
     affine = [x for x in map(Affine.of, rights) if x]
-    family = "gated_matmul" if len(ops) > 1 else "matmul"
+    family = "gated_matmul" if len(rights) > 1 else "matmul"
 
     weights: Weights
-    is_compressed = constant and len(affine) == len(ops) and group_size(affine)
+    is_compressed = constant and len(affine) == len(rights) and group_size(affine)
     if is_compressed and dot is not Dot.INT8 and rows <= _FEW_ROWS:
         dot = dot if affine[0].dtype.bits == 4 else Dot.F32
         tile = TileShape(min(rows, isa.lanes // 4), 4 if isa.lanes == 16 else 2)
         weights = Compressed(scope, op, Panels(rights, dot, tile, isa.lanes), affine)
         family += f"_int{affine[0].dtype.bits}_weights"
     else:
-        panels = Panels(rights, dot, choose_tile(isa, rows, columns, len(ops)), isa.lanes)
+        panels = Panels(rights, dot, choose_tile(isa, rows, columns, len(rights)), isa.lanes)
         if constant or dot is Dot.INT8 or rows > _MANY_ROWS:
             weights = Packed(scope, op, panels, Runs(panels.steps))
         else:
@@ -99,5 +144,5 @@ def _products(scope: Scope, ops: Sequence[Op]) -> list[Step]:
     panels = weights.panels
     rows_in = Matrix(left, panels, rows_per_block(isa, panels, rows, 4 * panels.steps))
     k = scope.kernel(output)
-    multiply(k, rows_in, weights, Epilogue(without_division(result), correction))
-    return region.claim(*weights.steps, k.finish(region.ops, family))
+    multiply(k, rows_in, weights, epilogue)
+    return [*weights.steps, k.finish(region.ops, family)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from jaxgraph.graph import DType
@@ -37,6 +37,25 @@ class Pointer:
         pairs = self._read(k.lanes // 2, None if count is None else (count + 1) >> 1)
         doubled = k.shuffle(pairs, pairs, [lane // 2 for lane in range(k.lanes)])
         return _nibbles(doubled, k.constant([0, 1] * (k.lanes // 2)), self.dtype)
+
+    def load_near(self, offsets: Sequence[int], count: Count) -> Value:
+        """A gather of rising `offsets`, by shuffling the whole vectors that hold them."""
+        k, end = self.base.k, offsets[-1] + 1
+        size: Index = end
+        if count is not None:
+            ends = k.constant([0, *(offset + 1 for offset in offsets)], "i64")
+            size = k.emit(
+                "i64", f"extractelement {ends}, {k.lift(k.min(k.max(count, 0), k.lanes))}"
+            )
+        result = None
+        for at, whole in k.unrolled_vectors(end):
+            part = (self + at).load(whole if count is None else size - at)
+            picks = [
+                k.lanes + x - at if 0 <= x - at < k.lanes else n for n, x in enumerate(offsets)
+            ]
+            result = k.shuffle(part if result is None else result, part, picks)
+        assert result is not None
+        return result
 
     def splat(self) -> Value:
         k = self.base.k
@@ -169,12 +188,29 @@ def transposed(k: Function, vectors: Sequence[Value]) -> list[Value]:
     return rows
 
 
-def lane_sums(k: Function, vectors: Sequence[Value]) -> Value:
-    """From a square of vectors, one whose lanes hold their sums."""
+def picked(vectors: Sequence[Value], picks: Value) -> Value:
+    """Each lane takes the float that its pick names, counting through all of `vectors`."""
+    k, result = picks.k, vectors[0]
+    step = 2 if k.lanes == 16 else 1  # vectors that one instruction picks from
+    for n in range(0, len(vectors), step):
+        first, *second = vectors[n : n + step]
+        if second:
+            part = k.call(k.floats, "llvm.x86.avx512.vpermi2var.ps.512", first, picks, *second)
+        else:
+            name = "avx512.permvar.sf.512" if k.lanes == 16 else "avx2.permps"
+            part = k.call(k.floats, f"llvm.x86.{name}", first, picks)
+        result = k.select(picks >= n * k.lanes, part, result) if n else part
+    return result
+
+
+def lane_totals(
+    k: Function, vectors: Sequence[Value], combine: Callable[[Value, Value], Value] = Value.__add__
+) -> Value:
+    """From a square of vectors, one whose lanes hold their totals."""
     size = 1
     while size < k.lanes:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors, size = [Value.__add__(*_swap_blocks(k, *pair, size)) for pair in pairs], size * 2
+        vectors, size = [combine(*_swap_blocks(k, *pair, size)) for pair in pairs], size * 2
     return vectors[0]
 
 

@@ -8,9 +8,16 @@ from jaxgraph.kernels.cpu import functions as fn
 from jaxgraph.kernels.cpu.expr import Expr
 from jaxgraph.kernels.cpu.ir import Value
 
-PRIMITIVES = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
+PRIMITIVES = {
+    "reduce_sum": "add",
+    "reduce_max": "max",
+    "reduce_min": "min",
+    "reduce_prod": "mul",
+    "reduce_or": "max",
+}
 _RULES = {
     "add": (0.0, Value.__add__),
+    "mul": (1.0, Value.__mul__),
     "max": (-math.inf, fn.at_least),
     "min": (math.inf, fn.at_most),
 }
@@ -38,6 +45,14 @@ def reductions(exprs: Sequence[Expr]) -> list[Reduction]:
         if isinstance(name, Reduction) and name not in found:
             found |= dict.fromkeys([*reductions([name.operand]), name])
     return list(found)
+
+
+def per_row(roots: Sequence[Expr]) -> list[Expr]:
+    """The largest parts of `roots` that are floats, take some work, and are alike along a row."""
+    nodes = (x for root in roots for x in root.nodes())
+    alike = {x for x in nodes if x.kind == "float" and not x.varies(1) and x.op != "place"}
+    found = (x for root in roots for x in root.nodes(alike) if x in alike)
+    return list(dict.fromkeys(x for x in found if x.args or x.op == "hole"))
 
 
 def in_passes(exprs: Sequence[Expr]) -> list[list[Reduction]]:

@@ -10,10 +10,10 @@ from jaxgraph.kernels.cpu.convolution import convolution
 from jaxgraph.kernels.cpu.elementwise import concatenation, elementwise
 from jaxgraph.kernels.cpu.group_norm import group_norm
 from jaxgraph.kernels.cpu.matmul import gated, matmul
-from jaxgraph.kernels.cpu.pooling import max_pool_gradient, pooling
+from jaxgraph.kernels.cpu.reducing import MIN_ELEMENTS, reducing
 from jaxgraph.kernels.cpu.reduction import PRIMITIVES
 from jaxgraph.kernels.cpu.region import Scope
-from jaxgraph.kernels.cpu.rows import MIN_ELEMENTS, rows
+from jaxgraph.kernels.cpu.resampling import max_pool, max_pool_gradient, weighted_sums
 from jaxgraph.kernels.cpu.weight_gradient import weight_gradient
 from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.step import Step
@@ -36,7 +36,10 @@ _PRODUCTS: Mapping[str, Sequence[Family]] = {
     **dict.fromkeys(
         ("ConvolutionBackwardWeights", "ConvTransposeBackwardWeights"), (weight_gradient,)
     ),
-    **dict.fromkeys(("MaxPool", "AvgPool", "AvgPoolBackward"), (pooling,)),
+    **dict.fromkeys(
+        ("AvgPool", "AvgPoolBackward", "Interpolate", "InterpolateBackward"), (weighted_sums,)
+    ),
+    "MaxPool": (max_pool,),
     "MaxPoolBackward": (max_pool_gradient,),
     "Concat": (concatenation,),
 }
@@ -64,11 +67,11 @@ def select_kernels(scope: Scope, ops: Sequence[Op]) -> Selection:
     for op in ops:
         offer(op, _PRODUCTS.get(op.kind, ()))
     rest = [op for op in ops if op.kind not in _PRODUCTS]
-    reducing = {op.id for op in rest if op.kind == "GroupNorm" or _reduces(scope, op)}
-    for op in (op for op in rest if op.id in reducing):
-        offer(op, [group_norm if op.kind == "GroupNorm" else rows])
+    reducers = {op.id for op in rest if op.kind == "GroupNorm" or _reduces(scope, op)}
+    for op in (op for op in rest if op.id in reducers):
+        offer(op, [group_norm if op.kind == "GroupNorm" else reducing])
     for op in reversed(rest):
-        if op.id not in reducing and scope.is_needed(op):
+        if op.id not in reducers and scope.is_needed(op):
             offer(op, [elementwise])
     selection.declined = {i: why for i, why in selection.declined.items() if i not in scope.covered}
     return selection

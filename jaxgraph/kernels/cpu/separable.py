@@ -5,8 +5,7 @@ from dataclasses import replace
 from jaxgraph.graph import Op, Tensor
 from jaxgraph.kernels.cpu.depthwise import Chain, Pointwise, large_enough, write_phases
 from jaxgraph.kernels.cpu.expr import Expr, hole
-from jaxgraph.kernels.cpu.folds import WEIGHTED_SUM
-from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, Image
+from jaxgraph.kernels.cpu.image import Image, side_by_side
 from jaxgraph.kernels.cpu.layer import Layer
 from jaxgraph.kernels.cpu.panels import Panels
 from jaxgraph.kernels.cpu.product import float_dot, without_division
@@ -18,6 +17,8 @@ from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops.attributes import channel_axis
 from jaxgraph.ops.windows import Window
+
+_NARROW = 16  # weights of a group at one tap; each has a copy of its input in the ring
 
 
 def expand_depthwise_project(scope: Scope, op: Op) -> list[Step]:
@@ -45,17 +46,18 @@ class _Matcher:
 
     def match(self, op: Op, expands: bool, projects: bool) -> list[Step]:
         scope = self.scope
-        roles = [_is_pointwise] * expands + [_is_depthwise] + [_is_pointwise] * projects
+        sliding = _is_depthwise if expands or projects else self._has_narrow_groups
+        roles = [_is_pointwise] * expands + [sliding] + [_is_pointwise] * projects
         first = op
         for n, role in enumerate(roles):
             if not (role(op) and op.outputs[0].size):
                 raise Declined("it is no part of a depthwise chain")
             layer = Layer.of(self.region, op)
-            if role is _is_depthwise or float_dot(scope, op) is Dot.F32:
+            if role is sliding or float_dot(scope, op) is Dot.F32:
                 layer = layer.with_scaled_weights()
             channels = layer.groups * layer.channels
             sums = hole(0, (1, op.outputs[0].size // channels, channels))
-            seeds = layer.seeds(sums.transpose(2, 1, 0) if role is _is_depthwise else sums)
+            seeds = layer.seeds(sums.reshape(-1, layer.groups, layer.channels).transpose(1, 0, 2))
             if n < len(roles) - 1:
                 op, result = self._next_convolution(seeds, sums)
             else:
@@ -65,12 +67,13 @@ class _Matcher:
             self.steps += layer.steps
 
         middle, source = self.layers[expands], self.region.read(first.inputs[0])
-        image = large_enough(
-            Image.of(middle.op, scope.load(middle.op.inputs[0]) if expands else source)
+        image = Image.of(
+            middle.op, scope.load(middle.op.inputs[0]) if expands else source, middle.groups
         )
+        image = large_enough(replace(image, pixels=side_by_side(image.pixels, middle.channels)))
         if 4 * image.channels <= scope.isa.lanes and image.pixels.stride(-1) != 1:
             raise Declined("XLA is faster on a few separate planes")
-        chain = Chain(image, WEIGHTED_SUM, self.results[expands])
+        chain = Chain(image, self.results[expands])
         if expands:
             pixels = Image.of(first, source)
             is_deep = max(image.pixels.shape[2], image.window.kernel[0], image.positions[0]) > 1
@@ -84,11 +87,17 @@ class _Matcher:
                 raise Declined("the chain's channels are not the innermost axis")
             chain = replace(chain, project=self._pointwise(-1, image.positions[2]))
         k = scope.kernel(output)
-        self.steps += write_phases(
-            k, scope, middle.op, chain, middle.weights, middle.op.kind in TRANSPOSED_KINDS
-        )
+        self.steps += write_phases(k, scope, middle.op, chain, middle.weights)
         family = "1x1_" * expands + "dw" + "_1x1" * projects
         return self.region.claim(*self.steps, k.finish(self.region.ops, family))
+
+    def _has_narrow_groups(self, op: Op) -> bool:
+        """Whether a tile of one group's outputs would leave more lanes idle than it is worth."""
+        axis, groups = channel_axis(op.inputs[0].rank, op.attrs["data_format"]), op.attrs["groups"]
+        inputs, outputs = (t.shape[axis] // groups for t in (op.inputs[0], op.outputs[0]))
+        turns_copies = min(inputs, outputs) > 1 and self.scope.orders[op.inputs[0].id][-1] != axis
+        is_narrow = 2 * outputs <= self.scope.isa.lanes and inputs * outputs <= _NARROW
+        return groups > 1 and is_narrow and not turns_copies
 
     def _next_convolution(self, seeds: dict[Tensor, Expr], sums: Expr) -> tuple[Op, Expr]:
         (seed,) = seeds.values()

@@ -13,6 +13,8 @@ from jaxgraph.kernels.cpu.ir import Function, Index, Value, Variable, ceil_div, 
 from jaxgraph.kernels.cpu.isa import Isa
 from jaxgraph.kernels.cpu.memory import LINE, Pointer
 
+_UNROLLED_VECTORS = 12  # a loop over fewer would spend too much on its start
+
 
 class Dot(Enum):
     """An instruction that multiplies the elements of two words and adds them to a sum."""
@@ -135,7 +137,9 @@ class Tile:
     ) -> None:
         """Add the products of `rows`, with words `stride` apart, and a [step][column] panel."""
         k, width = self.k, self.shape.vectors * self.k.lanes
-        unroll = 2 if isinstance(steps, int) and steps % 2 == 0 else 1
+        unroll = 1
+        if isinstance(steps, int):
+            unroll = steps if steps * self.shape.vectors <= _UNROLLED_VECTORS else 2 - steps % 2
         for first in k.range(0, steps, unroll):
             if ahead:
                 for line in range(0, ahead.rate * unroll, LINE):

@@ -122,15 +122,24 @@ def _apply(name: str, args: Sequence[Expr], params: Mapping[str, Any], result: A
             return _bounded("min", _bounded("max", value, low), high)
         case "max" | "min":
             return _bounded(name, *(arg.broadcast(shape) for arg in args))
-        case _ if name in reduction.PRIMITIVES and kind == "float":
-            kept = [axis for axis in range(len(x.shape)) if axis not in params["axes"]]
-            rows = x.transpose(*kept, *params["axes"]).reshape(math.prod(shape), -1)
-            return hole(reduction.Reduction(reduction.PRIMITIVES[name], rows), shape)
+        case _ if name in reduction.PRIMITIVES and kind in ("float", "bool"):
+            total = _reduced(reduction.PRIMITIVES[name], converted(x, DType.f32), params["axes"])
+            return converted(total, DType.boolean) if kind == "bool" else total
     if name == "select_n" and (len(args) != 3 or x.kind != "bool"):
         raise Declined("a selection among several values has no vector form")
     if kind == "int" and result.dtype != np.int32 and name != "select_n":
         raise Declined(f"{name} on {result.dtype} has no vector form")
     return _elementwise(name, [arg.broadcast(shape) for arg in args], kind)
+
+
+def _reduced(combine: str, x: Expr, axes: Sequence[int]) -> Expr:
+    """A hole, whose rows follow one another as they do in memory."""
+    view = x.largest_view or View.dense(x.shape)
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    in_memory = sorted(kept, key=lambda axis: -view.inner_stride(axis))
+    shape = tuple(x.shape[axis] for axis in in_memory)
+    rows = x.transpose(*in_memory, *axes).reshape(math.prod(shape), -1)
+    return hole(reduction.Reduction(combine, rows), shape).transpose(*map(in_memory.index, kept))
 
 
 def _iota(shape: Shape, axis: int, kind: Kind = "int") -> Expr:

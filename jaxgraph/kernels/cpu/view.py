@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from jaxgraph.graph import Order, Shape
 from jaxgraph.kernels.cpu.ir import Index, unravel
 from jaxgraph.kernels.declined import Declined
+
+_NEAR = 4  # vectors, which are faster to load whole than to gather from
 
 Run = tuple[int, int]  # a size and its stride
 Axis = tuple[Run, ...]  # outermost first; a reshape can join runs that memory keeps apart
@@ -42,6 +47,14 @@ class View:
         """The step between neighbours, if it is even all along or within each aligned vector."""
         *outer, (size, stride) = self.axes[axis] or [(1, 0)]
         return stride if not outer or (lanes and size % lanes == 0) else None
+
+    def near_offsets(self, axis: int, lanes: int, aligned: bool) -> list[int] | None:
+        """Each lane's offset from the first, if they rise gently and alike in all vectors."""
+        edges = itertools.accumulate((size for size, _ in self.axes[axis][:0:-1]), operator.mul)
+        if not all(aligned and max(edge, lanes) % min(edge, lanes) == 0 for edge in edges):
+            return None
+        offsets = [cast(int, offset_along(self.axes[axis], lane)) for lane in range(lanes)]
+        return offsets if offsets == sorted(offsets) and offsets[-1] < _NEAR * lanes else None
 
     def inner_stride(self, axis: int) -> int:
         """The step between neighbours within the innermost run."""

@@ -1,21 +1,24 @@
 """The gradient of a convolution's weights: a product that sums over the pixels."""
 
-import functools
 import math
 
 from jaxgraph.graph import DType, Op
+from jaxgraph.kernels.cpu import narrow_gradient
 from jaxgraph.kernels.cpu.band import Band
-from jaxgraph.kernels.cpu.elementwise import write_elementwise
+from jaxgraph.kernels.cpu.elementwise import adding_shares
 from jaxgraph.kernels.cpu.expr import Expr, hole
 from jaxgraph.kernels.cpu.gemm import Epilogue, my_share
 from jaxgraph.kernels.cpu.image import Image, as_pixels, as_taps, window_of
-from jaxgraph.kernels.cpu.ir import ceil_div, round_up, unravel
+from jaxgraph.kernels.cpu.ir import Index, ceil_div, round_up
+from jaxgraph.kernels.cpu.isa import Isa
 from jaxgraph.kernels.cpu.kernel import Kernel
+from jaxgraph.kernels.cpu.memory import Pointer
 from jaxgraph.kernels.cpu.panels import Panels
-from jaxgraph.kernels.cpu.product import MIN_PRODUCTS
+from jaxgraph.kernels.cpu.product import MIN_PRODUCTS, float_dot
 from jaxgraph.kernels.cpu.region import Region, Scope
 from jaxgraph.kernels.cpu.staging import extent
 from jaxgraph.kernels.cpu.tile import Dot, Tile, choose_tile
+from jaxgraph.kernels.cpu.tracing import converted
 from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.step import Step
 
@@ -28,77 +31,109 @@ def weight_gradient(scope: Scope, op: Op) -> list[Step]:
     region, isa, (output,) = Region(scope, op), scope.isa, op.outputs
     operands = [as_pixels(op, region.read(t), op.attrs["groups"]) for t in op.inputs[:2]]
     large, small = operands if op.kind == "ConvolutionBackwardWeights" else operands[::-1]
-    groups, *_, channels = large.shape
-    window, filters = window_of(op), small.shape[-1]
-    taps = math.prod(window.kernel)
-    if 4 * filters < isa.lanes or math.prod(small.shape) * taps * channels < MIN_PRODUCTS:
-        raise Declined("it has too few channels in a group, or is too small to repay a kernel")
+    (groups, batch, *_, channels), filters = large.shape, small.shape[-1]
+    if math.prod(small.shape) * output.size // (groups * filters) < MIN_PRODUCTS:
+        raise Declined("it is too small to repay a kernel")
+    dot = float_dot(scope, op) if batch % 2 == 0 else Dot.F32
+    if dot is Dot.BF16:
+        large, small = _paired(large), _paired(small)
+    # Lanes run along whichever side fills them better.
+    dense = groups * channels * ceil_div(filters, isa.lanes)
+    is_narrow = 3 * filters * ceil_div(groups * channels, isa.lanes) <= dense
+    image = Image(large, window_of(op), small.shape[2:5])
+    method = (narrow_gradient.Method if is_narrow else _Method)(isa, image, small, dot)
 
-    # Each slice of the channels is a group of its own, whose sums stay in L2.
-    most = max(isa.l2 // 3 // (taps * 16 * isa.lanes), 16)
-    chunk = max(n for n in range(1, min(channels, most, _MAX_CHANNELS) + 1) if channels % n == 0)
-    chunk = channels if chunk < 8 else chunk
-    slices = channels // chunk
-    pixels = large.reshape(*large.shape[:-1], slices, chunk).transpose(0, 5, 1, 2, 3, 4, 6)
-    pixels = pixels.reshape(-1, *large.shape[1:-1], chunk)
-    image = Image(pixels, window, small.shape[2:5]).flattened()
-    lines = small.reshape(groups, 1, -1, image.positions[2], filters).swapped
-    lines = lines.broadcast((groups, slices, *lines.shape[2:])).reshape(-1, *lines.shape[2:])
-    panels = Panels([lines], Dot.F32, choose_tile(isa, chunk, filters), isa.lanes)
-    band = Band(image, Dot.F32, _PIXELS_PER_BLOCK, isa.lanes)
     # Too few tasks for the threads: each takes a share of the pixels, and the shares are added.
-    splits = min(
-        band.blocks, ceil_div(isa.threads * _TASKS_PER_THREAD, panels.batch * panels.count)
-    )
+    splits = min(method.band.blocks, ceil_div(isa.threads * _TASKS_PER_THREAD, method.tasks))
     order = 0, *(axis + 1 for axis in scope.orders[output.id])
     shares = output if splits == 1 else scope.fresh(DType.f32, splits, *output.shape, order=order)
-    stored = scope.store(hole(0, (splits, *output.shape)), shares)
     k = scope.kernel(shares)
-    result = as_taps(op, stored).transpose(0, 1, 4, 2, 3).reshape(-1, chunk * taps, filters)
-    _write(k, band, panels, splits, result)
-    steps = [k.finish(region.ops, "conv_weights")]
+    method.write(k, as_taps(op, scope.store(hole(0, (splits, *output.shape)), shares)))
+    steps = [k.finish(region.ops, ("dw" if is_narrow else "conv") + "_weights" + dot.suffix)]
     if splits > 1:
-        parts = (scope.load(shares).slice(0, n, 1).reshape(*output.shape) for n in range(splits))
-        total, k = functools.reduce(lambda x, y: x.apply("add", y), parts), scope.kernel(output)
-        write_elementwise(k, scope.store(total, output), however_slow=True)
-        steps.append(k.finish([op], "eltwise"))
+        total = scope.store(hole(0, output.shape), output)
+        steps.append(adding_shares(scope, shares, total).finish([op], "eltwise"))
     return region.claim(*steps)
 
 
-def _write(k: Kernel, band: Band, panels: Panels, splits: int, result: Expr) -> None:
-    """`result` is [splits · groups, channels · taps, filters]."""
-    image, shape, width = band.image, panels.tile, panels.width
-    window, taps = image.window, math.prod(image.window.kernel)
-    tiles = panels.batch * panels.count * taps * ceil_div(image.channels, shape.rows)
-    cycles = tiles * image.rows * shape.cycles(k.isa)
-    split, group, panel = k.tasks(splits, panels.batch, panels.count, cycles=cycles)
-    size = round_up(image.channels, shape.rows) * taps * width
-    sums, gradients = k.scratch(DType.f32, size), k.scratch(DType.f32, band.block_rows * width)
-    for offset in k.range(0, size, k.lanes):
-        (sums + offset).store(Dot.F32.zero(k))
+def _paired(pixels: Expr) -> Expr:
+    """Half as many images, each of whose words holds the bf16 values of two. Taps move both."""
+    half = pixels.shape[1] // 2
+    low, high = (
+        converted(pixels.slice(1, first, half), DType.bf16).apply("bitcast", kind="int")
+        for first in (0, half)
+    )
+    return low.apply("shift_right_logical", 16).apply("or", high).apply("bitcast", kind="float")
 
-    for block in my_share(k, split, splits, band.blocks):
-        band.stage(k, group, block, stale=True)
-        first_line, lines, first_column, columns = band.locate(k, block)
-        for line in k.range(lines):
-            target = gradients + line * (band.width * width)
-            panels.fill(
-                k, target, 0, [group, first_line + line], (panel, 1), (first_column, columns)
-            )
-        for tap in k.range(taps):
-            deep, down, across = unravel(tap, window.kernel)
-            offset = band.offset(deep, down * window.dilations[1], across * window.dilations[2])
-            for channel in k.range(0, image.channels, shape.rows):
-                tile, own_sums = Tile(k, Dot.F32, shape), sums + (channel * taps + tap) * width
-                tile.load(own_sums, taps * width)
+
+class _Method:
+    """Lanes run along the filters, and a tile's rows are input channels."""
+
+    def __init__(self, isa: Isa, image: Image, small: Expr, dot: Dot) -> None:
+        window, (groups, *grid, channels), filters = (
+            image.window,
+            image.pixels.shape,
+            small.shape[-1],
+        )
+        # Each slice of the channels is a group of its own, whose sums stay in L2.
+        most = min(
+            max(isa.l2 // 3 // (math.prod(window.kernel) * 16 * isa.lanes), 16), _MAX_CHANNELS
+        )
+        chunk = max(n for n in range(1, min(channels, most) + 1) if channels % n == 0)
+        chunk = channels if chunk < 8 else chunk
+        slices = channels // chunk
+        pixels = image.pixels.reshape(groups, *grid, slices, chunk).transpose(0, 5, 1, 2, 3, 4, 6)
+        image = Image(pixels.reshape(-1, *grid, chunk), window, image.positions).flattened()
+        lines = small.reshape(groups, 1, -1, image.positions[2], filters).swapped
+        lines = lines.broadcast((groups, slices, *lines.shape[2:])).reshape(-1, *lines.shape[2:])
+        # Few channels would make a short tile, so those of the taps across join them.
+        self.across = (
+            window.kernel[2] if window.spans[2] * chunk <= 24 and window.dilations[2] == 1 else 1
+        )
+        self.rows, self.runs = self.across * chunk, math.prod(window.kernel) // self.across
+        self.panels = Panels([lines], Dot.F32, choose_tile(isa, self.rows, filters), isa.lanes)
+        self.band = Band(image, Dot.F32, _PIXELS_PER_BLOCK, isa.lanes)
+        self.dot, self.tasks = dot, self.panels.batch * self.panels.count
+
+    def write(self, k: Kernel, result: Expr) -> None:
+        """`result` is [shares, groups, taps, filters, channels]."""
+        band, panels, (splits, groups, _, filters, _) = self.band, self.panels, result.shape
+        image, width = band.image, panels.width
+        tiles = self.tasks * self.runs * ceil_div(self.rows, panels.tile.rows)
+        cycles = tiles * image.rows * panels.tile.cycles(k.isa)
+        split, group, panel = k.tasks(splits, panels.batch, panels.count, cycles=cycles)
+        size = round_up(self.rows, panels.tile.rows) * self.runs * width
+        sums, gradients = k.scratch(DType.f32, size), k.scratch(DType.f32, band.block_rows * width)
+        for offset in k.range(0, size, k.lanes):
+            (sums + offset).store(Dot.F32.zero(k))
+
+        for block in my_share(k, split, splits, band.blocks):
+            band.stage(k, group, block, stale=True)
+            first_line, lines, first_column, columns = band.locate(k, block)
+            for line in k.range(lines):
+                target, prefix = gradients + line * (band.width * width), [group, first_line + line]
+                panels.fill(k, target, 0, prefix, (panel, 1), (first_column, columns))
+            self._add_block(k, sums, gradients, lines, columns)
+
+        result = result.reshape(splits, groups, self.runs, self.across, filters, -1, image.channels)
+        result = result.transpose(0, 1, 5, 3, 6, 2, 4).reshape(-1, self.rows * self.runs, filters)
+        spans = (0, result.shape[1]), (panel * width, extent(k, panel * width, width, filters))
+        Epilogue(result).from_scratch(k, sums, width, split * panels.batch + group, *spans)
+
+    def _add_block(
+        self, k: Kernel, sums: Pointer, gradients: Pointer, lines: Index, columns: Index
+    ) -> None:
+        """`sums` is [row][run][filter]."""
+        band, shape, width = self.band, self.panels.tile, self.panels.width
+        stride = band.image.window.strides[2] * band.image.channels
+        for run in k.range(self.runs):
+            offset = band.tap_offset(run * self.across)
+            for row in k.range(0, self.rows, shape.rows):
+                tile, own_sums = Tile(k, self.dot, shape), sums + (row * self.runs + run) * width
+                tile.load(own_sums, self.runs * width)
                 for line in k.range(lines):
-                    pixel = band.row(line * band.width) + (offset + channel)
+                    pixel = band.row(line * band.width) + (offset + row)
                     rows = [pixel + i for i in range(shape.rows)]
                     panel_line = gradients + line * (band.width * width)
-                    stride = window.strides[2] * image.channels
                     tile.accumulate(columns, rows, panel_line, stride=stride)
-                tile.store(own_sums, taps * width)
-    filters = panel * width, extent(k, panel * width, width, panels.columns)
-    Epilogue(result).from_scratch(
-        k, sums, width, split * panels.batch + group, (0, image.channels * taps), filters
-    )
+                tile.store(own_sums, self.runs * width)

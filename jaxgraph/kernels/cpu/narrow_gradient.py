@@ -1,0 +1,83 @@
+"""The gradient of the weights where a group has few filters, as in a depthwise convolution.
+
+Lanes run along the input channels of all groups, and each filter's gradient is repeated to match.
+"""
+
+import math
+
+from jaxgraph.graph import DType
+from jaxgraph.kernels.cpu.band import Band
+from jaxgraph.kernels.cpu.expr import Expr
+from jaxgraph.kernels.cpu.gemm import Epilogue, my_share
+from jaxgraph.kernels.cpu.image import Image, side_by_side
+from jaxgraph.kernels.cpu.ir import Index, Variable, ceil_div, round_up
+from jaxgraph.kernels.cpu.isa import Isa
+from jaxgraph.kernels.cpu.kernel import Kernel
+from jaxgraph.kernels.cpu.memory import Pointer
+from jaxgraph.kernels.cpu.staging import Words
+from jaxgraph.kernels.cpu.tile import Dot
+
+_MIN_PIXELS = 32  # in a block
+_TAPS = 12  # summed together, in registers
+
+
+class Method:
+    tasks = 1  # for each share of the pixels
+
+    def __init__(self, isa: Isa, image: Image, small: Expr, dot: Dot) -> None:
+        self.dot, self.filters = dot, small.shape[-1]
+        groups, *grid, channels = image.pixels.shape
+        pixels = image.pixels.transpose(1, 2, 3, 4, 0, 5).reshape(1, *grid, groups * channels)
+        self.pitch = round_up(groups * channels, isa.lanes)
+        wanted = max(_MIN_PIXELS, isa.l2 // 16 // (self.pitch * (1 + self.filters)))
+        self.band = Band(Image(pixels, image.window, image.positions), Dot.F32, wanted, 1)
+        # [filter, line, column, channel]
+        self.lines = (
+            side_by_side(small, channels)
+            .reshape(-1, image.positions[2], self.filters, groups * channels)
+            .transpose(2, 0, 1, 3)
+        )
+
+    def write(self, k: Kernel, result: Expr) -> None:
+        """`result` is [shares, groups, taps, filters, channels]."""
+        band, (splits, _, taps, filters, _) = self.band, result.shape
+        cycles = band.image.rows * self.pitch / k.lanes * filters * (taps / 2 + 4)
+        (split,) = k.tasks(splits, cycles=cycles)
+        sums = k.scratch(DType.f32, filters * taps * self.pitch)
+        gradients = k.scratch(DType.f32, band.block_rows * self.pitch)
+        for offset in k.range(0, filters * taps * self.pitch, k.lanes):
+            (sums + offset).store(Dot.F32.zero(k))
+        for block in my_share(k, split, splits, band.blocks):
+            band.stage(k, 0, block, stale=True)
+            first_line, lines, first_column, columns = band.locate(k, block)
+            for number in k.range(filters):
+                for line in k.range(lines):
+                    words = Words(k, self.lines, Dot.F32, [number, first_line + line])
+                    target = gradients + line * (band.width * self.pitch)
+                    words.to_rows(target, self.pitch, first_column, columns)
+                self._add_block(k, sums + number * (taps * self.pitch), gradients, lines, columns)
+        result = result.transpose(0, 3, 2, 1, 4).reshape(splits, filters * taps, -1)
+        spans = (0, filters * taps), (0, result.shape[-1])
+        Epilogue(result).from_scratch(k, sums, self.pitch, split, *spans)
+
+    def _add_block(
+        self, k: Kernel, sums: Pointer, gradients: Pointer, lines: Index, columns: Index
+    ) -> None:
+        """`sums` is [tap][channel]."""
+        band, taps = self.band, math.prod(self.band.image.window.kernel)
+        stride = band.image.window.strides[2] * band.image.channels
+        together = ceil_div(taps, ceil_div(taps, _TAPS))
+        for channel in k.range(0, self.pitch, k.lanes):
+            for first in range(0, taps, together):
+                totals = {tap: Variable(Dot.F32.zero(k)) for tap in range(taps)[first:][:together]}
+                for line in k.range(lines):
+                    pixels = band.row(line * band.width) + channel
+                    for column in k.range(columns):
+                        at = (line * band.width + column) * self.pitch + channel
+                        gradient = (gradients + at).load()
+                        for tap, total in totals.items():
+                            pixel = (pixels + column * stride + band.tap_offset(tap)).load()
+                            total.value = self.dot.add_product(total.value, pixel, gradient)
+                for tap, total in totals.items():
+                    target = sums + (tap * self.pitch + channel)
+                    target.store(target.load() + total.value)

@@ -1,0 +1,51 @@
+"""Match softmax, norms and reductions with their elementwise neighbours."""
+
+from collections import defaultdict
+
+from jaxgraph.graph import Op, Tensor
+from jaxgraph.kernels.cpu import stages
+from jaxgraph.kernels.cpu.expr import Expr
+from jaxgraph.kernels.cpu.reduction import reductions
+from jaxgraph.kernels.cpu.region import Region, Scope
+from jaxgraph.kernels.declined import Declined
+from jaxgraph.kernels.step import Step
+
+MIN_ELEMENTS = 1024
+
+
+def reducing(scope: Scope, op: Op) -> list[Step]:
+    if not reductions(scope.alone(op)):
+        raise Declined("it reduces nothing")
+    region, size = Region(scope, op), max(tensor.size for tensor in op.inputs)
+    main, *others = region.apply(op, lambda tensor: region.read(tensor, size=size))
+
+    def stored(tensor: Tensor, value: Expr) -> Expr:
+        result, views, passes = scope.store(value, tensor), value.views("hole"), reductions([value])
+        if not passes:
+            return result
+        shape = passes[0].operand.shape
+        result = result.arranged_like(views[0], (shape[0], -1))
+        operands = [reduction.operand for reduction in passes]
+        same_shape = all(x.shape == shape for x in operands) and result.shape[1] in (1, shape[1])
+        if not (same_shape and all(map(_reads_own_row, (result, *operands)))):
+            raise Declined("its reductions run along different axes")
+        return result
+
+    results = [region.follow({op.outputs[0]: main}, stored), *map(stored, op.outputs[1:], others)]
+    # Results whose reductions run the same way share their passes.
+    parts = defaultdict(list)
+    for result in results:
+        parts[stages.direction(result)].append(result)
+    steps, last = [], []
+    for part in parts.values():
+        if stages.are_needed(scope.isa, part):
+            before, part = stages.split(scope, op, part)
+            steps += before
+        last += part
+    return region.claim(*steps, stages.write(scope, last).finish(region.ops, "rows"))
+
+
+def _reads_own_row(root: Expr) -> bool:
+    """Whether each row takes the reductions of the same row, and of no other."""
+    step = min(1, root.shape[0] - 1)
+    return all(view.stride(0) == step and not view.varies(1) for view in root.views("hole"))

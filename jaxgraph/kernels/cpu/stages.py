@@ -1,0 +1,140 @@
+"""Choose the kernel for some reductions, and cut up those that no single kernel does well.
+
+Such a row is reduced in pieces, by one kernel for each pass. A small kernel then joins the pieces.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jaxgraph.graph import DType, Op, Shape
+from jaxgraph.kernels.cpu.columns import write_columns
+from jaxgraph.kernels.cpu.elementwise import MIN_ELEMENTS, write_elementwise
+from jaxgraph.kernels.cpu.expr import Expr, hole, node
+from jaxgraph.kernels.cpu.ir import ceil_div, round_up
+from jaxgraph.kernels.cpu.isa import Isa
+from jaxgraph.kernels.cpu.kernel import TASK_ELEMENTS, Kernel
+from jaxgraph.kernels.cpu.reduction import Reduction, in_passes, per_row, reductions
+from jaxgraph.kernels.cpu.region import Scope
+from jaxgraph.kernels.cpu.rows import write_rows
+from jaxgraph.kernels.declined import Declined
+from jaxgraph.kernels.step import Step
+
+_WIDE = 64  # vectors of neighbouring columns that each thread needs, to stream well
+_MIN_STEPS = 64  # in a piece of a column
+
+
+def direction(result: Expr) -> tuple[Shape, bool] | None:
+    """The shape that it reduces, and whether memory runs along the rows of that."""
+    for operand in (reduction.operand for reduction in reductions([result])):
+        view = operand.largest_view
+        return operand.shape, view is None or view.inner_stride(1) == 1 or not view.varies(0)
+    return None
+
+
+def write(scope: Scope, results: Sequence[Expr]) -> Kernel:
+    k = scope.kernel(*dict.fromkeys(result.args[1].payload for result in results))
+    parts = defaultdict(list)
+    for result in results:
+        parts[direction(result)].append(result)
+    for way, part in parts.items():
+        if way is None:
+            for result in part:
+                write_elementwise(k, result, however_slow=True)
+        elif _are_contiguous(part, way[1], k.lanes):
+            (write_rows if way[1] else write_columns)(k, part)
+        else:
+            raise Declined("its operands lie in memory in different orders, or in short runs")
+    return k
+
+
+def _are_contiguous(results: Sequence[Expr], along_rows: bool, lanes: int) -> bool:
+    """Whether all buffers as large as the operands run along the rows, or else across them."""
+    roots = [*(reduction.operand for reduction in reductions(results)), *results]
+    views = (view for root in roots for view in root.views("load", "place"))
+    large = [view for view in views if view.elements == math.prod(roots[0].shape)]
+    steps = {view.stride(1, lanes) if along_rows else view.inner_stride(0) for view in large}
+    return steps == {1}
+
+
+def are_needed(isa: Isa, results: Sequence[Expr]) -> bool:
+    """Whether rows are broken into ragged runs, or are too few to share among the threads."""
+    way = direction(results[0])
+    if way is None or math.prod(way[0]) < MIN_ELEMENTS:
+        return False
+    (count, length), along_rows = way
+    view = reductions(results)[0].operand.largest_view
+    if view is None:
+        return False
+    if along_rows:
+        is_ragged = view.stride(1, isa.lanes) is None and 2 * view.axes[1][-1][0] >= isa.lanes
+        return is_ragged or count < isa.threads
+    is_one_plane = (view.stride(0), view.stride(1)) == (1, count)
+    return is_one_plane and length >= 4 * _MIN_STEPS and count < _WIDE * isa.lanes * isa.threads
+
+
+def split(scope: Scope, op: Op, results: Sequence[Expr]) -> tuple[list[Step], list[Expr]]:
+    """The steps that reduce the pieces, and `results` as they follow from what those leave."""
+    stages = _Stages(scope, op, results)
+    for together in in_passes(results):
+        stages.reduce(together)
+    wide = [result for result in results if result.shape[1] > 1]
+    narrow = [stages.joined(result) for result in results if result not in wide]
+    return stages.steps, [*stages.settled(wide), *narrow]
+
+
+class _Stages:
+    def __init__(self, scope: Scope, op: Op, results: Sequence[Expr]) -> None:
+        self.scope, self.op, way = scope, op, direction(results[0])
+        view = reductions(results)[0].operand.largest_view
+        assert way and view
+        (self.count, self.length), along_rows = way
+        if len(view.axes[1]) > 1:
+            self.piece = view.axes[1][-1][0]
+        elif along_rows:
+            self.piece = TASK_ELEMENTS // 2
+        else:
+            self.piece = round_up(max(ceil_div(TASK_ELEMENTS, self.count), _MIN_STEPS), _MIN_STEPS)
+        # Pieces are taken in the order in which they lie in memory.
+        self.rows_first = along_rows and (self.count == 1 or view.inner_stride(0) > self.piece)
+        self.steps: list[Step] = []
+        self._joins: dict[Reduction, Reduction] = {}
+        self._known: dict[Expr, Expr] = {}
+
+    def reduce(self, together: Sequence[Reduction]) -> None:
+        (whole, rest), stores = divmod(self.length, self.piece), []
+        shape, order = (self.count, whole + bool(rest)), (0, 1) if self.rows_first else (1, 0)
+        spans = [(0, whole, self.piece), (whole, bool(rest), rest)]
+        for x, operand in zip(together, self.settled([x.operand for x in together]), strict=True):
+            partial = self.scope.fresh(DType.f32, *shape, order=order)
+            self._joins[x] = replace(x, operand=self.scope.load(partial))
+            store = self.scope.store(hole(0, shape), partial)
+            for first, number, size in (span for span in spans if span[1]):
+                pieces = operand.slice(1, first * self.piece, number * size)
+                pieces = pieces.reshape(-1, number, size).transpose(*order, 2).reshape(-1, size)
+                place = store.slice(1, first, number).transpose(*order).reshape(-1, 1)
+                value = hole(replace(x, operand=pieces), place.shape) if size > 1 else pieces
+                stores.append(place.filled(value))
+        self._add_step(stores)
+
+    def joined(self, expr: Expr) -> Expr:
+        """With each reduction taken over its pieces."""
+        holes = {x: self._joins[x.payload] for x in expr.holes()}
+        return expr.replaced(
+            {x: node("hole", x.kind, x.shape, (), join, x.view) for x, join in holes.items()}
+        )
+
+    def settled(self, roots: Sequence[Expr]) -> list[Expr]:
+        """`roots` with no reductions left: a step works out what they need for each row."""
+        stores = []
+        for x in (x for x in per_row(roots) if x not in self._known):
+            values = self.scope.fresh(DType.f32, self.count, 1)
+            stores.append(self.scope.store(self.joined(x).slice(1, 0, 1), values))
+            self._known[x] = self.scope.load(values).broadcast(x.shape)
+        self._add_step(stores)
+        return [root.replaced(self._known) for root in roots]
+
+    def _add_step(self, stores: Sequence[Expr]) -> None:
+        if stores:
+            self.steps.append(write(self.scope, stores).finish([self.op], "rows"))
