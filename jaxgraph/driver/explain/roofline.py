@@ -112,7 +112,7 @@ def _measure(engine: str, types: Sequence[str], footprint: int, probe_ms: float)
 
 def _best_ms(graph: Graph, engine: str, probe_ms: float) -> float:
     arrays = {t.id: np.ones(t.shape, t.dtype.numpy) for t in graph.inputs}
-    bound = Contender.of(graph, arrays, Options(engine=engine)).bound
+    bound = Contender.of(graph, arrays, Options(engine=engine, winograd=False)).bound
     return measure({"probe": bound}, Budget(probe_ms))["probe"].min_ms
 
 

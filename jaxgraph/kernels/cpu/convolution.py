@@ -13,6 +13,7 @@ from jaxgraph.kernels.cpu.gemm import Epilogue, Matrix, Rows, cycles, multiply, 
 from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, Image, Patches, Phase, phases
 from jaxgraph.kernels.cpu.kernel import Kernel
 from jaxgraph.kernels.cpu.layer import Layer
+from jaxgraph.kernels.cpu.paired import paired_operands
 from jaxgraph.kernels.cpu.panels import Panels
 from jaxgraph.kernels.cpu.product import (
     MIN_PRODUCTS,
@@ -99,6 +100,9 @@ def _write(
 
     left: Rows
     if image.is_pointwise and image.pixels.stride(-1) == 1:
+        if paired := paired_operands(scope, layer.op, image.as_matrix(), panels):
+            multiply(k, *paired, epilogue)
+            return "1x1_paired", paired[1].steps
         wanted = rows_per_block(isa, panels, image.rows, 4 * panels.steps)
         left = Matrix(image.as_matrix(), panels, wanted)
     else:

@@ -43,12 +43,13 @@ class Matrix:
         self._expr, self._dot = expr, panels.dot
         _, rows, depth = expr.shape
         self.runs = Runs(panels.steps)
-        self._in_place = (
+        self._lies_as_words = (
             expr.op == "load"
             and expr.exact_type == self._dot.value
             and expr.stride(-1) == 1
             and depth % self._dot.pack == 0
         )
+        self._is_staged, self._stride = not self._lies_as_words, odd_lines(panels.steps)
         self.block_rows = min(rows, block_rows)
         self.blocks = ceil_div(rows, self.block_rows)
 
@@ -57,17 +58,22 @@ class Matrix:
     ) -> tuple[Index, Index]:
         self._k, self._batch, self._first = k, batch, block * self.block_rows
         count = extent(k, self._first, self.block_rows, self._expr.shape[1])
-        if not self._in_place:
-            self._stride = odd_lines(self.runs.steps)
+        if self._is_staged:
             self._staged = k.scratch(self._dot.word, self.block_rows * self._stride)
             with k.when(k.is_stale(batch * self.blocks + block) if keep else True):
-                words = Words(k, self._expr, self._dot, [batch])
-                words.to_rows(self._staged, self._stride, self._first, count)
+                self._fill(k, count)
         return self._first, count
 
     def row(self, number: Index) -> Pointer:
-        if not self._in_place:
-            return self._staged + number * self._stride
+        return (
+            self._staged + number * self._stride if self._is_staged else self._where_it_lies(number)
+        )
+
+    def _fill(self, k: Kernel, count: Index) -> None:
+        words = Words(k, self._expr, self._dot, [self._batch])
+        words.to_rows(self._staged, self._stride, self._first, count)
+
+    def _where_it_lies(self, number: Index) -> Pointer:
         assert self._expr.view
         offset = self._expr.view.offset([self._batch, self._first + number, 0])
         return (self._k.buffer(self._expr.payload) + offset).view(self._dot.word)

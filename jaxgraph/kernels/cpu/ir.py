@@ -201,8 +201,8 @@ class Function:
         literal = _literal(x, shell.element)
         return Value(self, type, f"splat ({shell.element} {literal})" if shell.lanes else literal)
 
-    def constant(self, numbers: Sequence[int], element: str = "i32") -> Value:
-        lanes = ", ".join(f"{element} {number}" for number in numbers)
+    def constant(self, numbers: Sequence[float], element: str = "i32") -> Value:
+        lanes = ", ".join(f"{element} {_literal(number, element)}" for number in numbers)
         return Value(self, f"<{len(numbers)} x {element}>", f"<{lanes}>")
 
     def shuffle(self, left: Value, right: Value, picks: Sequence[int]) -> Value:

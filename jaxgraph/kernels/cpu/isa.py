@@ -9,6 +9,8 @@ import llvmlite.binding as llvm
 
 from jaxgraph.graph import GraphError
 
+MEMORY_BYTES_PER_CYCLE = 7  # for each thread, as cost models take it
+
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 # The prefixes of the features that each value of JAXGRAPH_MAX_CPU_ISA hides.
@@ -37,6 +39,11 @@ class Isa:
     @property
     def name(self) -> str:
         return "avx512" if self.lanes == 16 else "avx2"
+
+    @property
+    def has_separate_adders(self) -> bool:
+        """Whether whole vectors can be added while both multipliers are busy, as on AMD's Zen."""
+        return self.lanes == 16 and self.cpu.startswith("znver")
 
     @property
     def registers(self) -> int:

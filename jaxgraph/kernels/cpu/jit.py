@@ -10,6 +10,7 @@ from jaxgraph.kernels.cpu.isa import Isa
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
+llvm.initialize_native_asmparser()
 
 
 def object_code(text: str, isa: Isa) -> bytes:

@@ -8,6 +8,7 @@ from jaxgraph.kernels.cpu.compressed import Compressed, group_size
 from jaxgraph.kernels.cpu.elementwise import adding_shares
 from jaxgraph.kernels.cpu.expr import Expr, hole
 from jaxgraph.kernels.cpu.gemm import Epilogue, Matrix, multiply, rows_per_block
+from jaxgraph.kernels.cpu.paired import paired_operands
 from jaxgraph.kernels.cpu.panels import Panels
 from jaxgraph.kernels.cpu.product import (
     MIN_PRODUCTS,
@@ -127,6 +128,7 @@ def _multiplied(
     family = "gated_matmul" if len(rights) > 1 else "matmul"
 
     weights: Weights
+    rows_in = None
     is_compressed = constant and len(affine) == len(rights) and group_size(affine)
     if is_compressed and dot is not Dot.INT8 and rows <= _FEW_ROWS:
         dot = dot if affine[0].dtype.bits == 4 else Dot.F32
@@ -135,14 +137,16 @@ def _multiplied(
         family += f"_int{affine[0].dtype.bits}_weights"
     else:
         panels = Panels(rights, dot, choose_tile(isa, rows, columns, len(rights)), isa.lanes)
-        if constant or dot is Dot.INT8 or rows > _MANY_ROWS:
+        if paired := paired_operands(scope, op, left, panels):
+            (rows_in, weights), family = paired, family + "_paired"
+        elif constant or dot is Dot.INT8 or rows > _MANY_ROWS:
             weights = Packed(scope, op, panels, Runs(panels.steps))
         else:
             weights = changing(isa, panels, rows)
         family += dot.suffix
 
     panels = weights.panels
-    rows_in = Matrix(left, panels, rows_per_block(isa, panels, rows, 4 * panels.steps))
+    rows_in = rows_in or Matrix(left, panels, rows_per_block(isa, panels, rows, 4 * panels.steps))
     k = scope.kernel(output)
     multiply(k, rows_in, weights, epilogue)
     return [*weights.steps, k.finish(region.ops, family)]

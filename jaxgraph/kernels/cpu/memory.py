@@ -94,6 +94,10 @@ class Pointer:
         else:
             k.do(f"store {raw}, {self.address()}, align 1")
 
+    def store_first(self, value: Value) -> None:
+        k = self.base.k
+        k.do(f"store {k.first(narrow(value, self.dtype))}, {self.address()}, align 1")
+
     def scatter(self, offsets: Value, value: Value, count: Count) -> None:
         k, raw = self.base.k, narrow(value, self.dtype)
         addresses = self._addresses(offsets + k.counting(self.offset, 0))

@@ -57,8 +57,13 @@ class Panels:
         return ceil_div(self.columns, self.share)
 
     @property
+    def tail(self) -> int:
+        """The rows that `finish` adds to a panel."""
+        return int(self.dot is Dot.INT8)
+
+    @property
     def size(self) -> int:
-        return (self.steps + (self.dot is Dot.INT8)) * self.width
+        return (self.steps + self.tail) * self.width
 
     @property
     def dtype(self) -> DType:
@@ -111,11 +116,14 @@ class Panels:
         for tap in k.range(self.operands[0].shape[1]):
             start = target + tap * (self.tap_steps * self.width)
             self.fill(k, start, 0, [batch, tap], (panel, 1), (0, self.tap_steps))
+        self.finish(k, target)
+        return k.finish([anchor], "pack"), packed
+
+    def finish(self, k: Kernel, panel: Pointer) -> None:
         if self.dot is Dot.INT8:
             for column in k.range(0, self.width, k.lanes):
                 total = Variable(self.dot.zero(k))
                 for step in k.range(self.steps):
-                    words = (target + (step * self.width + column)).load()
+                    words = (panel + (step * self.width + column)).load()
                     total.value = self.dot.add_product(total.value, self.dot.ones(k), words)
-                (target + (self.steps * self.width + column)).store(total.value)
-        return k.finish([anchor], "pack"), packed
+                (panel + (self.steps * self.width + column)).store(total.value)

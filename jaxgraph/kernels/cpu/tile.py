@@ -107,6 +107,10 @@ class Prefetch:
     def after(self, steps: Index) -> "Prefetch":
         return Prefetch(self.start + steps * self.rate, self.rate)
 
+    def draw(self, steps: int) -> None:
+        for line in range(0, self.rate * steps, LINE):
+            (self.start + line).prefetch()
+
 
 class Tile:
     def __init__(self, k: Function, dot: Dot, shape: TileShape) -> None:
@@ -138,14 +142,13 @@ class Tile:
         """Add the products of `rows`, with words `stride` apart, and a [step][column] panel."""
         k, width = self.k, self.shape.vectors * self.k.lanes
         unroll = 1
-        if isinstance(steps, int):
+        if isinstance(steps, int) and steps:
             unroll = steps if steps * self.shape.vectors <= _UNROLLED_VECTORS else 2 - steps % 2
         for first in k.range(0, steps, unroll):
             if ahead:
-                for line in range(0, ahead.rate * unroll, LINE):
-                    (ahead.after(first).start + line).prefetch()
+                ahead.after(first).draw(unroll)
             for step in (first + n for n in range(unroll)):
-                self.step(rows, step * stride, partial(_vector, panel + step * width))
+                self.step(rows, step * stride, partial(vector_of, panel + step * width))
 
     def load(self, block: Pointer, stride: int) -> None:
         for i, j, total in self:
@@ -156,7 +159,7 @@ class Tile:
             (block + (i * stride + j * self.k.lanes)).store(total.value)
 
 
-def _vector(line: Pointer, number: int) -> Value:
+def vector_of(line: Pointer, number: int) -> Value:
     return (line + number * line.base.k.lanes).load()
 
 

@@ -18,6 +18,7 @@ from jaxgraph.kernels.cpu.tile import Prefetch, Tile
 from jaxgraph.kernels.cpu.view import offset_along
 from jaxgraph.kernels.step import Step
 
+_STEPS = 24  # a block is a multiple of each loop's unrolling
 _STREAMS = 8  # that the hardware prefetches well
 
 
@@ -74,7 +75,7 @@ class Packed:
         self._block_runs = ceil_div(runs.count, wanted)
         self._block_steps = runs.steps
         if runs.count == 1:
-            self._block_steps = round_up(ceil_div(runs.steps, wanted), 16)
+            self._block_steps = round_up(ceil_div(runs.steps, wanted), _STEPS)
         parts = ceil_div(runs.steps, self._block_steps)
         self.blocks = ceil_div(runs.count, self._block_runs) * parts
 

@@ -12,6 +12,7 @@ from jaxgraph.kernels.cpu.cook_toom import Transform
 from jaxgraph.kernels.cpu.expr import Expr, table
 from jaxgraph.kernels.cpu.image import Image
 from jaxgraph.kernels.cpu.ir import ceil_div
+from jaxgraph.kernels.cpu.isa import MEMORY_BYTES_PER_CYCLE
 from jaxgraph.kernels.cpu.layer import Layer
 from jaxgraph.kernels.cpu.region import Scope
 from jaxgraph.kernels.cpu.tile import Dot, TileShape, choose_tile, cover_cycles
@@ -19,7 +20,6 @@ from jaxgraph.kernels.cpu.tile import Dot, TileShape, choose_tile, cover_cycles
 # Few tiles to a block stay in L2; many hide the trip of large weights from memory.
 _FEW_TILES, _MANY_TILES = 16, 40
 _CYCLES_PER_TRANSFORMED_VECTOR = 3.5
-_MEMORY_BYTES_PER_CYCLE = 7  # for each thread
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _plan(scope: Scope, image: Image, layer: Layer, down: Transform, across: Tra
 
     step = cover_cycles(isa, tile, band.block_rows, layer.channels) * tiled.rows / band.block_rows
     vectors = pieces * ceil_div(piece, isa.lanes) + ceil_div(layer.channels, isa.lanes)
-    memory = weight_bytes / _MEMORY_BYTES_PER_CYCLE
+    memory = weight_bytes / MEMORY_BYTES_PER_CYCLE
     spills = elements * band.block_rows * pieces * piece * 4 > isa.l2
     transforms = tiled.rows * vectors * _CYCLES_PER_TRANSFORMED_VECTOR * (3 if spills else 1)
     cycles = math.hypot(step * (pieces * piece + 2), memory) + transforms

@@ -1,0 +1,286 @@
+"""Winograd's inner product, for CPUs whose adders would idle beside their multipliers.
+
+    a₀b₀ + a₁b₁ = (a₀ + b₁)(a₁ + b₀) - a₀a₁ - b₀b₁
+
+The last two terms belong to a row and to a column, so they are summed once for each. With every
+third step taken directly, three steps cost two additions and two multiplications.
+
+The sums only keep their precision if a and b are of one size. So each line (a row on the left, a
+column on the right) is scaled by a power of two. A tile is computed directly if one of its lines
+is not finite or is dominated by one value, or if its results are dwarfed by their terms.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from jaxgraph.graph import DType, Op
+from jaxgraph.kernels.cpu import functions as fn
+from jaxgraph.kernels.cpu.expr import Expr
+from jaxgraph.kernels.cpu.gemm import Matrix, cycles, odd_lines, rows_per_block
+from jaxgraph.kernels.cpu.ir import Index, Value, Variable
+from jaxgraph.kernels.cpu.isa import MEMORY_BYTES_PER_CYCLE, Isa
+from jaxgraph.kernels.cpu.kernel import Kernel
+from jaxgraph.kernels.cpu.memory import Pointer
+from jaxgraph.kernels.cpu.panels import Panels
+from jaxgraph.kernels.cpu.region import Scope
+from jaxgraph.kernels.cpu.tile import (
+    Dot,
+    Prefetch,
+    Tile,
+    TileShape,
+    cover_cycles,
+    tile_shapes,
+    vector_of,
+)
+from jaxgraph.kernels.cpu.weights import Packed, Position, Runs
+
+# The largest result of a line in a tile, against what chance would give. Neighbouring rows are
+# often alike, so a column's few results are small together far more often than a row's are.
+_DWARFED_ROW, _DWARFED_COLUMN = 1 / 16, 1 / 512
+_DOMINANT = 0.75  # one value's share of its line's squares
+_MIN_CYCLES = 150_000
+_SQUARES = 2.0**80  # a line's mean square is brought to 1 from this far off, either way
+
+
+class _Terms(NamedTuple):
+    """What follows each line in memory."""
+
+    surplus: Value  # the sum of its pairs' products; NaN if it must be multiplied directly
+    size: Value  # by which it was divided
+    chance: Value  # the size of a sum of unrelated products
+
+
+def paired_operands(
+    scope: Scope, anchor: Op, left: Expr, direct: Panels
+) -> tuple[Matrix, Packed] | None:
+    """The two sides of a product in this form, if that is faster than the `direct` one."""
+    isa, rows, forced = scope.isa, left.shape[1], scope.winograd == "always"
+    pays = left.stride(-1) == 1 and cycles(isa, direct, rows) > _MIN_CYCLES
+    allowed = forced or (scope.winograd and isa.has_separate_adders and pays)
+    if not allowed or direct.dot is not Dot.F32 or direct.steps < 3:
+        return None
+    sides = len(direct.operands)
+    shapes = (_Shape(x.rows, x.vectors) for x in tile_shapes(isa) if x.vectors % sides == 0)
+    shapes = (x for x in shapes if (x.rows + 2) * x.vectors + 4 <= isa.registers)
+    tile = min(shapes, key=lambda x: cover_cycles(isa, x, rows, direct.columns, sides))
+    panels = _Panels(direct.operands, Dot.F32, tile, isa.lanes)
+    guards = rows * panels.count * tile.vectors * 2
+    preparing = rows * (4 * panels.steps / isa.lanes + 20)
+    if not all(map(scope.is_constant, panels.operands)):
+        preparing += panels.nbytes / 5
+    own = cycles(isa, panels, rows) + panels.batch * (guards + preparing)
+    own = max(own, panels.batch * (panels.nbytes - direct.nbytes) / MEMORY_BYTES_PER_CYCLE * 2)
+    if own > 0.93 * cycles(isa, direct, rows) and not forced:
+        return None
+    block_rows = rows_per_block(isa, panels, rows, 4 * panels.steps)
+    return _Rows(left, panels, block_rows), _Weights(scope, anchor, panels, Runs(panels.steps))
+
+
+@dataclass(frozen=True)
+class _Shape(TileShape):
+    def cycles(self, isa: Isa) -> float:
+        """As for a direct step, but with four operations a cycle, or nearly six with the loads."""
+        operations, loads = self.rows * self.vectors * 4 / 3, self.rows + self.vectors
+        bound = max(operations / 4, (operations + loads) / 5.5, 4, 1.6 * self.vectors)
+        return bound + 0.05 * (loads + 4) + 0.4 * (self.rows > 8 or self.vectors % 2)
+
+
+def _sign(step: int) -> float:
+    """Both sides negate these steps, or the surplus of positive values would outgrow the sum."""
+    return -1.0 if step % 6 == 3 else 1.0
+
+
+def _measured(squares: Value, peak: Value, steps: int) -> _Terms:
+    """From a line's sum of squares and its largest size. The surplus so far is 0 or NaN."""
+    k, mean = squares.k, squares * (1 / steps)
+    bits = fn.at_least(k.select(mean < _SQUARES, mean, _SQUARES), 1 / _SQUARES).bitcast(k.integers)
+    root = ((bits + 0x40000000) >> 1 & 0x7F800000).bitcast(k.floats)
+    is_zero = peak.equals(0.0) & squares.equals(0.0)
+    is_even = (mean < _SQUARES) & (peak * peak <= squares * _DOMINANT)
+    return _Terms(
+        k.select(is_even, k.lift(0.0, k.floats), math.nan),
+        k.select(is_zero, 0.0, root),
+        k.select(is_zero, 0.0, k.lift(math.sqrt(steps), k.floats)),
+    )
+
+
+def _inverse(size: Value) -> Value:
+    """Of a power of two."""
+    return (0x7F000000 - size.bitcast(size.k.integers)).bitcast(size.type)
+
+
+class _Panels(Panels):
+    @property
+    def tail(self) -> int:
+        return len(_Terms._fields)
+
+    @property
+    def dtype(self) -> DType:
+        """Widening narrow weights as they are loaded would keep the adders from their work."""
+        return DType.f32
+
+    def terms(self, panel: Pointer, vector: Index) -> list[Pointer]:
+        first = panel + self.steps * self.width + vector * self.lanes
+        return [first + n * self.width for n in range(len(_Terms._fields))]
+
+    def finish(self, k: Kernel, panel: Pointer) -> None:
+        for vector in k.range(self.tile.vectors):
+            column = panel + vector * k.lanes
+            squares, peak = (Variable(Dot.F32.zero(k)) for _ in range(2))
+            for step in k.range(self.steps):
+                x = (column + step * self.width).load()
+                squares.value = fn.fma(x, x, squares.value)
+                peak.value = fn.at_least(peak.value, fn.absolute(x))
+            terms = _measured(squares.value, peak.value, self.steps)
+            surplus = Variable(terms.surplus)
+            for first, left in k.vectors(self.steps, 6):
+                assert not isinstance(left, Value)
+                places = [column + (first + n) * self.width for n in range(left or 6)]
+                scaled = [
+                    x.load() * (_inverse(terms.size) * _sign(n)) for n, x in enumerate(places)
+                ]
+                for place, value in zip(places, scaled, strict=True):
+                    place.store(value)
+                for n in range(0, len(scaled) - 2, 3):
+                    surplus.value = fn.fma(scaled[n], scaled[n + 1], surplus.value)
+            for place, term in zip(
+                self.terms(panel, vector), terms._replace(surplus=surplus.value), strict=True
+            ):
+                place.store(term)
+
+
+class _Rows(Matrix):
+    """Always staged, since they are scaled."""
+
+    def __init__(self, expr: Expr, panels: Panels, block_rows: int) -> None:
+        super().__init__(expr, panels, block_rows)
+        self._steps, self._is_staged = panels.steps, True
+        self._stride = odd_lines(self._steps + len(_Terms._fields))
+
+    def _fill(self, k: Kernel, count: Index) -> None:
+        if not self._lies_as_words:
+            super()._fill(k, count)
+        source = self._where_it_lies if self._lies_as_words else self.row
+        for number in k.range(count):
+            self._measure(k, source(number), self.row(number) + self._steps)
+        for number in k.range(count):
+            self._scale(k, source(number), self.row(number))
+
+    def _vectors(self, k: Kernel) -> Iterator[tuple[int, Index, int | None, int]]:
+        """Three at a time: each one's turn, start and live lanes, and the steps to the third's end."""
+        for first, left in k.vectors(self._steps, 3 * k.lanes):
+            assert not isinstance(left, Value)
+            for turn, (at, live) in enumerate(k.unrolled_vectors(left or 3 * k.lanes)):
+                yield turn, first + at, live, (left or 3 * k.lanes) - at
+
+    def _measure(self, k: Kernel, source: Pointer, terms: Pointer) -> None:
+        squares, peaks = ([Variable(Dot.F32.zero(k)) for _ in range(3)] for _ in range(2))
+        for turn, start, live, _ in self._vectors(k):
+            x = (source + start).load(live)
+            squares[turn].value = fn.fma(x, x, squares[turn].value)
+            peaks[turn].value = fn.at_least(peaks[turn].value, fn.absolute(x))
+        total, peak = (
+            fn.across(functools.reduce(combine, (x.value for x in parts)), combine)
+            for parts, combine in ((squares, Value.__add__), (peaks, fn.at_least))
+        )
+        for n, term in enumerate(_measured(total, peak, self._steps)):
+            (terms + n).store_first(term)
+
+    def _scale(self, k: Kernel, source: Pointer, row: Pointer) -> None:
+        terms = row + self._steps
+        inverse, sums = _inverse((terms + 1).splat()), [Variable(Dot.F32.zero(k)) for _ in range(3)]
+        for turn, start, live, left in self._vectors(k):
+            steps = range(turn * k.lanes, (turn + 1) * k.lanes)
+            leads = [step % 3 == 0 and n + 2 < left for n, step in enumerate(steps)]
+            following = (source + start + 1).load(left - 1 if left <= k.lanes else None) * inverse
+            x = (source + start).load(live) * (
+                inverse * k.constant(list(map(_sign, steps)), "float")
+            )
+            (row + start).store(x, live)
+            total = sums[turn].value
+            sums[turn].value = k.select(k.constant(leads, "i1"), fn.fma(x, following, total), total)
+        surplus = fn.across(sums[0].value + sums[1].value + sums[2].value, Value.__add__)
+        terms.store_first(surplus + terms.splat())
+
+
+def _add_pair(total: Value, a: Sequence[Value], b: Sequence[Value]) -> Value:
+    """In assembly, since LLVM would hoist the additions until they spill the sums."""
+    k, three = total.k, f"{{{', '.join([total.type] * 3)}}}"
+    text = "vaddps $4, $7, $1; vaddps $5, $6, $2; vfmadd231ps $1, $2, $0"
+    operands = ", ".join(map(str, (total, *a, *b)))
+    results = k.emit(
+        three, f'call {three} asm sideeffect "{text}", "=v,=&v,=&v,0,v,v,v,v"({operands})'
+    )
+    return k.emit(total.type, f"extractvalue {results}, 0")
+
+
+class _Tile(Tile):
+    def __init__(self, direct: Tile) -> None:
+        self.k, self.dot, self.shape, self.sums = direct.k, direct.dot, direct.shape, direct.sums
+        self._direct = direct
+
+    def accumulate(
+        self,
+        steps: Index,
+        rows: Sequence[Pointer],
+        panel: Pointer,
+        ahead: Prefetch | None = None,
+        stride: int = 1,
+    ) -> None:
+        k, width, whole = self.k, self.shape.vectors * self.k.lanes, steps - steps % 3
+        for first in k.range(0, whole, 3):
+            if ahead:
+                ahead.after(first).draw(3)
+
+            rights = [functools.partial(vector_of, panel + (first + n) * width) for n in range(3)]
+            columns = [(rights[0](j), rights[1](j)) for j in range(self.shape.vectors)]
+            for row, sums in zip(rows, self.sums, strict=True):
+                a = (row + first).splat(), (row + first + 1).splat()
+                for b, total in zip(columns, sums, strict=True):
+                    total.value = _add_pair(total.value, a, b)
+            self.step(rows, first + 2, rights[2])
+        self._direct.accumulate(steps % 3, [row + whole for row in rows], panel + whole * width)
+
+
+class _Weights(Packed):
+    def accumulate(self, k: Kernel, tile: Tile, rows: Sequence[Pointer], at: Position) -> None:
+        assert isinstance(self.panels, _Panels)
+        panel, steps = self.panel(k, at.batch, at.panel), self.panels.steps
+        places = [self.panels.terms(panel, j) for j in range(tile.shape.vectors)]
+
+        def terms() -> tuple[list[_Terms], list[_Terms]]:
+            lefts = [_Terms(*((row + (steps + n)).splat() for n in range(3))) for row in rows]
+            return lefts, [_Terms(*(place.load() for place in each)) for each in places]
+
+        lefts, rights = terms()
+        surplus = functools.reduce(Value.__add__, (x.surplus for x in (*lefts, *rights)))
+        with k.when(~k.any(surplus.differs(surplus))):
+            super().accumulate(k, _Tile(tile), rows, at)
+        with k.when(at.block >= self.blocks - 1):
+            lefts, rights = terms()  # again, or they would hold registers through the loop
+            for i, j, total in tile:
+                total.value -= lefts[i].surplus + rights[j].surplus
+            with k.when(~_is_sound(tile, lefts, rights)):
+                for _, _, total in tile:
+                    total.value = Dot.F32.zero(k)
+                for block in k.range(self.blocks):
+                    super().accumulate(k, tile, rows, replace(at, block=block))
+            lefts, rights = terms()
+            for i, j, total in tile:
+                total.value *= lefts[i].size * rights[j].size
+
+
+def _is_sound(tile: Tile, lefts: Sequence[_Terms], rights: Sequence[_Terms]) -> Value:
+    """Whether each of its lines has a result that is not dwarfed, and none has a NaN."""
+    k, sizes = tile.k, [[fn.absolute(total.value) for total in sums] for sums in tile.sums]
+    sound = k.lift(True, "i1")
+    for row, terms in zip(sizes, lefts, strict=True):
+        sound &= k.any(functools.reduce(fn.at_least, row) >= terms.chance * _DWARFED_ROW)
+    chance = functools.reduce(fn.at_least, (terms.chance for terms in lefts))
+    for column, terms in zip(zip(*sizes, strict=True), rights, strict=True):
+        floor = fn.at_most(terms.chance, chance) * _DWARFED_COLUMN
+        sound &= ~k.any(~(functools.reduce(fn.at_least, column) >= floor))
+    return sound
