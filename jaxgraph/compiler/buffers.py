@@ -1,5 +1,6 @@
 """Host memory for a call's inputs and outputs, without a page fault for each 4 KB of them."""
 
+import functools
 import math
 import threading
 import weakref
@@ -13,10 +14,11 @@ from numpy.typing import DTypeLike, NDArray
 
 from jaxgraph.compiler.options import Device
 from jaxgraph.graph import Shape
+from jaxgraph.kernels.cpu.runtime import ADDRESS
 
 ALIGNMENT = 64  # XLA reads a C-ordered NumPy array in place if it starts at a multiple of this
 STAGED_BYTES = 64 << 10  # from this size, our copy of an input is faster than XLA's
-RECYCLED_BYTES = 8 << 20  # from this size, the allocator may give each call fresh pages
+RECYCLED_BYTES = 16 << 20  # from this size, the allocator may give each call fresh pages
 SPARE_SETS = 2  # `y = program(x)` in a loop holds one set of outputs while it fills the next
 
 
@@ -36,12 +38,23 @@ def private_copy(array: Any, device: Device) -> jax.Array:
     return placed
 
 
-def needs_staging(array: Any) -> bool:
-    """Whether XLA would copy `array` into fresh pages before reading it."""
+@functools.cache
+def warm_allocator() -> None:
+    """Until glibc has seen a large block freed, it may unmap each run's memory as it is dropped."""
+    np.empty(2 * RECYCLED_BYTES - (1 << 20), np.uint8)  # about the largest that it learns from
+
+
+def address_of(array: NDArray[Any]) -> NDArray[Any]:
+    """What a generated kernel takes in place of `array`, which must outlive the run."""
+    return np.array([array.ctypes.data], np.uint64).view(ADDRESS.dtype)
+
+
+def needs_staging(array: Any, by_address: bool) -> bool:
+    """Whether `array` would be copied into fresh pages before it is read."""
     return (
         isinstance(array, np.ndarray)
         and array.nbytes >= STAGED_BYTES
-        and (array.ctypes.data % ALIGNMENT != 0 or not array.flags.c_contiguous)
+        and not (array.flags.c_contiguous and (by_address or array.ctypes.data % ALIGNMENT == 0))
     )
 
 

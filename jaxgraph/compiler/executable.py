@@ -66,9 +66,9 @@ class Executable:
     def prepare(self, bound: bool) -> None:
         """Have XLA compile all that `Bound`, or else `run`, will need."""
         for partition in self.partitions:
-            partition.prepare(reuse=bound)
+            _ = partition.compiled if bound else partition.plain()
             if self._recycler and not bound and not events.listeners:
-                partition.prepare(reuse=True)
+                partition.plain(reuse=True)
 
     def run(self, values: dict[int, Any], borrowed: bool) -> Results:
         """Run once. `values` holds the inputs, and is used up.
@@ -78,30 +78,38 @@ class Executable:
         if self._is_simple and not events.listeners:  # a tiny graph notices each step below
             partition, resident, input_ids, output_ids, _ = self._runs[0]
             values |= resident
-            results = partition.prepare(False)(*map(values.__getitem__, input_ids))
+            results = partition.plain()(*map(values.__getitem__, input_ids))
             if borrowed or self._generated:
                 results[0].block_until_ready()
             return dict(zip(output_ids, results))  # noqa: B905
-        staged = self._stage(values) if borrowed and self._staged_ids else None
+        staged = self._stage(values) if borrowed and self._staged_ids else {}
+        pointed_to = {i: np.ascontiguousarray(values[i]) for i in self._addressed}
+        values |= {i: buffers.address_of(array) for i, array in pointed_to.items()}
+        try:
+            self._run_partitions(values, borrowed)
+        except KeyboardInterrupt:
+            self._abandoned.append(pointed_to)  # kernels may be reading them still
+            raise
+        self._staging.give_back(staged)
+        return self.hand_over(values)
+
+    def _run_partitions(self, values: dict[int, Any], borrowed: bool) -> None:
         copies: Copies = {}
         for partition, resident, input_ids, output_ids, spent in self._runs:
             values |= resident
             operands = [values[i] for i in input_ids]
             if self.placed or events.listeners:
                 operands = deliver(partition, operands, self.transfers, copies)
-                results = _run_observed(partition, partition.prepare(reuse=False), operands)
+                results = _run_observed(partition, partition.plain(), operands)
             elif self._recycler:
                 results = _run_recycling(partition, operands, self._recycler)
             else:
-                results = partition.prepare(reuse=False)(*operands)
+                results = partition.plain()(*operands)
             if borrowed or self._generated:  # a kernel may be evicted as soon as we return
                 results[0].block_until_ready()
             values.update(zip(output_ids, results))  # noqa: B905
             for tensor_id in spent:
                 del values[tensor_id]
-        if staged:
-            self._staging.give_back(staged)
-        return self.hand_over(values)
 
     def hand_over(self, values: Mapping[int, jax.Array]) -> Results:
         outputs = {i: values[i] for i in self._output_ids}
@@ -124,9 +132,16 @@ class Executable:
 
     def _prepare_buffers(self, constant_ids: Mapping[int, Any]) -> None:
         graph, on_cpu = self.graph, self.device.platform == "cpu" and not self.placed
+        buffers.warm_allocator()
         large = [t for t in graph.inputs if t.nbytes >= buffers.STAGED_BYTES and t.dtype.bits > 4]
         staged = [t for t in large if on_cpu and t.id not in constant_ids]
         self._staging, self._staged_ids = buffers.Staging(), [t.id for t in staged]
+        # XLA would copy an array that is not on a cache line, but our kernels can read it as it is.
+        by_xla = {t.id for step in self.plan.steps if not step.code for t in step.inputs}
+        self._addressed = frozenset(self._staged_ids) - by_xla
+        self._abandoned: list[object] = []
+        for partition in self.partitions:
+            partition.addressed = self._addressed
         output_bytes = sum(t.nbytes for t in graph.outputs)
         recycles = (
             on_cpu
@@ -144,7 +159,7 @@ class Executable:
     def _stage(self, values: dict[int, Any]) -> dict[int, Any]:
         staged = {}
         for tensor_id in self._staged_ids:
-            if buffers.needs_staging(array := values[tensor_id]):
+            if buffers.needs_staging(array := values[tensor_id], tensor_id in self._addressed):
                 copy = self._staging.take(tensor_id, array.shape, array.dtype)
                 copy[...] = array
                 values[tensor_id] = staged[tensor_id] = copy
@@ -226,5 +241,5 @@ def _run_recycling(
     partition: Partition, operands: Sequence[jax.Array], recycler: buffers.Recycler
 ) -> list[jax.Array]:
     spare = recycler.take() or []
-    results = partition.prepare(reuse=bool(spare))(*operands, *spare)
+    results = partition.plain(reuse=bool(spare))(*operands, *spare)
     return recycler.lend(jax.block_until_ready(results))

@@ -18,6 +18,7 @@ from jaxgraph.compiler.disk import NO_CACHE, DiskCache
 from jaxgraph.compiler.options import Device, Options
 from jaxgraph.compiler.plan import Plan, trace
 from jaxgraph.graph import FpMath, Op, Order, Tensor
+from jaxgraph.kernels.cpu.runtime import ADDRESS
 from jaxgraph.kernels.orders import to_logical, to_physical
 from jaxgraph.kernels.step import SCOPE, Step
 from jaxgraph.ops import storage
@@ -46,7 +47,8 @@ class Partition:
     id: int = field(default_factory=_ids.__next__)
     planning_ms: float = 0.0  # its share of generating kernels and folding constants
     compile_ms: float = 0.0  # in XLA
-    _forms: dict[bool, jax.stages.Compiled] = field(default_factory=dict, repr=False)
+    addressed: frozenset[int] = frozenset()  # inputs that a plain call passes by their addresses
+    _forms: dict[tuple[bool, bool], jax.stages.Compiled] = field(default_factory=dict, repr=False)
     _renamed: dict[str, str] = field(default_factory=dict, repr=False)  # the original's scopes
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
@@ -61,7 +63,7 @@ class Partition:
             shape, logical.dtype, sharding=make_single_device_sharding(self.device)
         )
 
-    def traced(self, reuse: bool = True) -> jax.stages.Traced:
+    def traced(self, reuse: bool = True, by_address: bool = False) -> jax.stages.Traced:
         """With `reuse`, it takes a buffer for each output after the inputs, and overwrites it."""
 
         def partition(*arrays: jax.Array) -> list[jax.Array]:
@@ -73,6 +75,9 @@ class Partition:
         # JAX's own persistent cache tells modules apart by name, but not by their scopes.
         partition.__name__ += f"_{zlib.crc32(repr(self._scopes).encode()):08x}"
         specs = [self.spec(t) for t in (*self.inputs, *(self.outputs if reuse else ()))]
+        for n, tensor in enumerate(self.inputs):
+            if by_address and tensor.id in self.addressed:
+                specs[n] = specs[n].update(shape=ADDRESS.shape, dtype=ADDRESS.dtype)
         return jax.jit(
             partition,
             donate_argnums=range(len(self.inputs), len(specs)),
@@ -80,20 +85,24 @@ class Partition:
             out_shardings=make_single_device_sharding(self.device),
         ).trace(*specs)
 
-    def prepare(self, reuse: bool) -> jax.stages.Compiled:
-        """Compile, once, the form that `bind` runs (`reuse`) or the one that a plain call runs."""
-        if reuse not in self._forms:
-            with self._lock:
-                if reuse not in self._forms:
-                    start = time.perf_counter()
-                    self._forms[reuse] = self._compile(reuse)
-                    self.compile_ms = (time.perf_counter() - start) * 1e3
-                    events.emit(events.Event("compile", self, self.planning_ms + self.compile_ms))
-        return self._forms[reuse]
-
     @property
     def compiled(self) -> jax.stages.Compiled:
-        return self.prepare(reuse=True)
+        """The form that `bind` runs."""
+        return self._form((True, False))
+
+    def plain(self, reuse: bool = False) -> jax.stages.Compiled:
+        """The form that a plain call runs."""
+        return self._form((reuse, bool(self.addressed)))
+
+    def _form(self, key: tuple[bool, bool]) -> jax.stages.Compiled:
+        if key not in self._forms:
+            with self._lock:
+                if key not in self._forms:
+                    start = time.perf_counter()
+                    self._forms[key] = self._compile(*key)
+                    self.compile_ms = (time.perf_counter() - start) * 1e3
+                    events.emit(events.Event("compile", self, self.planning_ms + self.compile_ms))
+        return self._forms[key]
 
     def hlo_text(self) -> str:
         """The optimised HLO of `compiled`, under this partition's own op ids."""
@@ -104,8 +113,11 @@ class Partition:
     def _scopes(self) -> list[str]:
         return [step.scope for step in self.steps]
 
-    def _compile(self, reuse: bool) -> jax.stages.Compiled:
-        lowered, options = self.traced(reuse).lower(), XLA_OPTIONS.get(self.device.platform)
+    def _compile(self, reuse: bool, by_address: bool) -> jax.stages.Compiled:
+        lowered, options = (
+            self.traced(reuse, by_address).lower(),
+            XLA_OPTIONS.get(self.device.platform),
+        )
         build = partial(
             artefacts.xla_executable, self.disk, lowered, self.steps, self.device, options
         )
@@ -118,7 +130,7 @@ class Partition:
         if key not in self.originals:
             self.originals[key] = build(), self._scopes
         compiled, scopes = self.originals[key]
-        if reuse:
+        if reuse and not by_address:
             self._renamed = dict(zip(scopes, self._scopes, strict=True))
         return compiled
 

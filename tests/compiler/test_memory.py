@@ -11,6 +11,7 @@ from layer import WEIGHTS, assert_close, assert_dense, dense, noise
 import jaxgraph
 from jaxgraph import Builder
 from jaxgraph.compiler import aligned_empty, buffers
+from jaxgraph.kernels.cpu.isa import host
 
 SIZE = 1 << 16
 
@@ -51,6 +52,23 @@ def test_inputs_in_any_order_or_alignment_give_the_same():
     program, x = one_op("Abs", (256, 256)), noise(256, 256)
     for view in (np.asfortranarray(x), misaligned(x), x[::-1], np.broadcast_to(x[0], x.shape)):
         assert_close(program({0: view})[1], np.abs(view))
+
+
+@pytest.mark.parametrize("policy", ["fusion", "debug"])
+def test_an_input_that_only_generated_kernels_read_is_not_copied(policy, monkeypatch):
+    b = Builder()
+    x, other = b.input("x", [SIZE]), b.input("other", [SIZE])
+    y = b.op("Pow", other, beta=1.5) + b.op("Tanh", x) * x
+    program, values = jaxgraph.compile(b.build(y), policy=policy), misaligned(noise(SIZE))
+    staged, take = [], buffers.Staging.take
+    monkeypatch.setattr(
+        buffers.Staging, "take", lambda self, i, *rest: staged.append(i) or take(self, i, *rest)
+    )
+    for given in (values, jax.numpy.array(values)):
+        result = program({x.id: given, other.id: misaligned(abs(values))})[y.id]
+        assert_close(result, abs(values) ** 1.5 + np.tanh(values) * values)
+    assert other.id in staged
+    assert (x.id in staged) == (host() is None)
 
 
 def test_bind_copies_its_inputs_and_hands_out_copies():

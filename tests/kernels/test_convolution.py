@@ -120,13 +120,39 @@ def test_weight_gradients_with_few_filters_or_channels(rng):
     assert_kernel(graph, family)
 
 
-@seeded(8)
-def test_transposes_whose_windows_tile_the_output(rng):
-    kernel = [rng.choice([2, 4, 9, 16]) for _ in range(rng.randint(1, 2))]
-    sizes = [size * rng.randint(6, 12) for size in kernel]
-    kind, channels = rng.choice(["ConvolutionBackwardData", "ConvTranspose"]), rng.choice([3, 7])
-    graph = gradient(rng, kind, rng.randint(1, 2), channels, 70, kernel, {"strides": kernel}, sizes)
-    assert_kernel(graph, "1x1")
+@seeded(12)
+def test_transposes_whose_kernel_is_a_multiple_of_the_stride(rng):
+    strides, times = (
+        [rng.choice([2, 4, 5, 16]) for _ in range(rng.randint(1, 2))],
+        rng.randint(1, 2),
+    )
+    kernel, sizes = [times * n for n in strides], [n * rng.randint(6, 12) for n in strides]
+    pads = {
+        name: [rng.randrange(n) * rng.randrange(2) for n in kernel]
+        for name in ("pads_begin", "pads_end")
+    }
+    kind, channels = (
+        rng.choice(["ConvolutionBackwardData", "ConvTranspose"]),
+        rng.choice([3, 4, 21]),
+    )
+    attrs = pads | {"strides": strides}
+    assert_kernel(gradient(rng, kind, rng.randint(1, 2), channels, 70, kernel, attrs, sizes), "jit")
+
+
+@seeded(10)
+def test_large_dilations_with_matching_pads(rng):
+    rank, gap = rng.randint(1, 2), rng.randint(4, 14)
+    sizes = [rng.randint(12, 30) for _ in range(rank)]
+    attrs = {name: [gap] * rank for name in ("dilations", "pads_begin", "pads_end")}
+    attrs["strides"] = [rng.choice([1, 1, 2]) for _ in range(rank)]
+    if rng.random() < 0.4:
+        graph = gradient(rng, "ConvolutionBackwardData", 1, 20, 30, [3] * rank, attrs, sizes)
+    else:
+        b, layout = Builder(rng.choice(FLOATS)), rng.choice(["NXC", "NCX"])
+        x = image(b, rng, sizes, ragged(rng, 10, 40), layout)
+        y = convolve(b, rng, x, [3] * rank, ragged(rng, 16, 70), 1, layout, **attrs)
+        graph = b.build(finish(b, rng, y, layout))
+    assert_kernel(graph, "jit")
 
 
 @seeded(8)

@@ -114,7 +114,7 @@ def test_large_scratch_is_freed_after_the_call(monkeypatch):
 def test_scratch_out_of_proportion_is_declined():
     b, pads = Builder(), {"pads_begin": [1500, 1500], "pads_end": [1500, 1500]}
     x, w = b.input("x", [1, 4, 4, 16]), b.input("w", [2, 2, 16, 16])
-    y = b.op("Convolution", x, w, dilations=[3000, 3000], **pads)
+    y = b.op("Convolution", x, w, dilations=[3000, 3000], strides=[3000, 3000], **pads)
     (reason,) = plan.make_plan(b.build(y), [], Options(), declared=True).declined.values()
     assert "scratch" in reason
 

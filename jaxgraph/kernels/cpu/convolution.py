@@ -7,14 +7,15 @@ from dataclasses import replace
 from jaxgraph.graph import Op
 from jaxgraph.kernels.cpu import winograd, winograd_plan
 from jaxgraph.kernels.cpu.band import Band
-from jaxgraph.kernels.cpu.elementwise import write_without_sums
+from jaxgraph.kernels.cpu.elementwise import Target, write_without_sums
 from jaxgraph.kernels.cpu.expr import Expr, hole, literal
 from jaxgraph.kernels.cpu.gemm import Epilogue, Matrix, Rows, cycles, multiply, rows_per_block
-from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, Image, Patches, Phase, phases
+from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, Image, sliced
 from jaxgraph.kernels.cpu.kernel import Kernel
 from jaxgraph.kernels.cpu.layer import Layer
 from jaxgraph.kernels.cpu.paired import paired_operands
 from jaxgraph.kernels.cpu.panels import Panels
+from jaxgraph.kernels.cpu.phases import MANY_PHASES, Patches, Phase, phases
 from jaxgraph.kernels.cpu.product import (
     MIN_PRODUCTS,
     float_dot,
@@ -38,19 +39,19 @@ def convolution(scope: Scope, op: Op) -> list[Step]:
     image = Image.of(op, region.read(op.inputs[0]), layer.groups)
     shape = layer.groups, image.rows, layer.channels
     depth = layer.weights.shape[1] * image.channels
-    if math.prod(shape) * depth < MIN_PRODUCTS:
-        raise Declined("it is too small to repay a kernel")
-    dot, sums, correction = float_dot(scope, op), hole(0, shape), None
+    if op.kind in TRANSPOSED_KINDS and math.prod(shape) * depth < MIN_PRODUCTS:
+        raise Declined("it is too small to repay a kernel for each phase")
+    dot, sums, zero = float_dot(scope, op), hole(0, shape), None
 
     codes = int8_operands(scope.isa, image.pixels, layer.weights, depth)
     if codes and _multiplies_as_int8(*codes, padded=image.is_padded or op.kind in TRANSPOSED_KINDS):
         pixels, weights = codes
-        scale, zero = (
-            x.reshape(-1).slice(0, 0, 1).broadcast(shape) for x in (pixels.scale, pixels.zero)
-        )
+        scale, zero = (x.reshape(-1).slice(0, 0, 1) for x in (pixels.scale, pixels.zero))
         weight_scale = weights.scale.slice(1, 0, 1).slice(3, 0, 1).reshape(layer.groups, 1, -1)
-        dot, sums = Dot.INT8, int8_sum(scale.apply("mul", weight_scale.broadcast(shape)))
-        correction = int8_correction(zero, literal(0, "int", shape), depth)
+        dot, sums = (
+            Dot.INT8,
+            int8_sum(scale.broadcast(shape).apply("mul", weight_scale.broadcast(shape))),
+        )
         padding = pixels.zero.payload if pixels.zero.op == "literal" else 0
         image = replace(image, pixels=pixels.codes, padding=padding)
         layer = replace(layer, weights=weights.codes)
@@ -62,30 +63,57 @@ def convolution(scope: Scope, op: Op) -> list[Step]:
             raise Declined("XLA is faster with so few output channels")
         layer = layer.with_scaled_weights()
 
-    output, result = region.result(layer.seeds(sums), shape)
-    k, steps, families = scope.kernel(output), list(layer.steps), []
-    for phase in _parts(op, image, result, scope.isa.lanes):
-        part = phase.of_output(without_division(result))
+    parts, target = _parts(
+        scope, op, image, without_division(region.result(layer.seeds(sums), shape)[1])
+    )
+    k, steps, families = target.kernel(scope), list(layer.steps), []
+    for phase in parts:
+        part = phase.of_output(target.result)
         if phase.is_empty:
             write_without_sums(k, part)
         else:
-            epilogue = Epilogue(part, correction and phase.of_output(correction))
+            centred = literal(0, "int", part.shape)
+            epilogue = Epilogue(
+                part, zero and int8_correction(zero.broadcast(part.shape), centred, depth)
+            )
             own_layer = replace(layer, weights=phase.of_weights(layer.weights))
             family, packs = _write(k, scope, phase.image, own_layer, dot, epilogue)
             steps += packs
             families.append(family)
     family = min(families, key=lambda name: name != "winograd", default="conv")
-    return region.claim(*steps, k.finish(region.ops, family))
+    return region.claim(*steps, *target.steps(k, region, op, family))
 
 
-def _parts(op: Op, image: Image, result: Expr, lanes: int) -> Sequence[Phase | Patches]:
-    transposed = op.kind in TRANSPOSED_KINDS
-    if transposed and Patches.fit(image):
-        patches = Patches(image, is_planar=result.args[1].stride(-1) != 1)
-        is_contiguous = patches.of_output(result).args[1].stride(-1, lanes) == 1
-        if is_contiguous or result.shape[-1] < lanes:
-            return [patches]
-    return phases(image, transposed)
+def _parts(
+    scope: Scope, op: Op, image: Image, result: Expr
+) -> tuple[Sequence[Phase | Patches], Target]:
+    channels, lanes = result.shape[-1], scope.isa.lanes
+    is_planar, count = result.args[1].stride(-1) != 1, math.prod(image.window.strides)
+    if op.kind not in TRANSPOSED_KINDS:
+        return phases(image, transposed=False, edges=True), Target(result)
+    if count > 1 and (patches := Patches.of(image, is_planar)):
+        is_cropped = patches.whole != image or any(image.window.pads_begin)
+        is_contiguous = not is_cropped and patches.of_output(result).args[1].stride(-1, lanes) == 1
+        if is_contiguous or 2 * channels <= lanes or count > MANY_PHASES:
+            return [patches], _cropping(scope, image, patches, result) if is_cropped else Target(
+                result
+            )
+    turns = count > 1 and is_planar and 2 * channels >= lanes
+    target = Target.by_way_of(scope, result, (1, 0, 2)) if turns else Target(result)
+    return phases(image, transposed=True, edges=True), target
+
+
+def _cropping(scope: Scope, image: Image, patches: Patches, result: Expr) -> Target:
+    (groups, _, channels), batch = result.shape, image.pixels.shape[1]
+    kept = list(zip(image.window.pads_begin, image.positions, (1, 1, 1), strict=True))
+    target = Target.by_way_of(
+        scope,
+        result.reshape(groups, batch, *image.positions, channels),
+        (1, 2, 3, 4, 0, 5),
+        (groups, batch, *patches.whole.positions, channels),
+        lambda whole: sliced(whole, 2, *kept),
+    )
+    return replace(target, result=target.result.reshape(groups, -1, channels))
 
 
 def _write(
@@ -108,6 +136,8 @@ def _write(
     else:
         pixels_per_row = image.window.kernel[0] * math.prod(image.window.strides[1:])
         wanted = rows_per_block(isa, panels, image.rows, 4 * panels.tap_steps * pixels_per_row)
+        if image.window.dilations[1] > max(1, wanted / image.positions[2]):
+            image = image.upright()
         left = Band(image.flattened(), dot, wanted, panels.tile.rows)
     packed = Packed(scope, layer.op, panels, left.runs)
     multiply(k, left, packed, epilogue)

@@ -5,7 +5,7 @@ tensors in the middle of an inverted residual block never leave the cache.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from jaxgraph.graph import DType, Op, Tensor
@@ -14,11 +14,12 @@ from jaxgraph.kernels.cpu.band import stage_row
 from jaxgraph.kernels.cpu.elementwise import write_without_sums
 from jaxgraph.kernels.cpu.expr import Expr
 from jaxgraph.kernels.cpu.gemm import Epilogue, Matrix, finished_vectors, tile_rows
-from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, Image, phases
+from jaxgraph.kernels.cpu.image import Image
 from jaxgraph.kernels.cpu.ir import Count, Index, Value, Variable, ceil_div, round_up, unravel
 from jaxgraph.kernels.cpu.kernel import Kernel, Lanes
 from jaxgraph.kernels.cpu.memory import Pointer
 from jaxgraph.kernels.cpu.panels import Panels
+from jaxgraph.kernels.cpu.phases import Phase
 from jaxgraph.kernels.cpu.product import MIN_PRODUCTS
 from jaxgraph.kernels.cpu.region import Scope
 from jaxgraph.kernels.cpu.staging import live
@@ -55,10 +56,12 @@ def large_enough(image: Image) -> Image:
     return image
 
 
-def write_phases(k: Kernel, scope: Scope, op: Op, chain: Chain, weights: Expr) -> list[Step]:
+def write_phases(
+    k: Kernel, scope: Scope, op: Op, chain: Chain, weights: Expr, parts: Sequence[Phase]
+) -> list[Step]:
     """`weights` is [groups, taps, outputs, inputs]. Gives the steps that pack them."""
     steps = []
-    for phase in phases(chain.image, op.kind in TRANSPOSED_KINDS):
+    for phase in parts:
         part = replace(chain, image=phase.image, result=phase.of_output(chain.result))
         if phase.is_empty:
             write_without_sums(k, part.result)

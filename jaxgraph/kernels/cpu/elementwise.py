@@ -4,9 +4,10 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from jaxgraph.graph import DType, Op, Tensor
+from jaxgraph.graph import DType, Op, Order, Shape, Tensor
 from jaxgraph.kernels.cpu.expr import Expr, hole, literal
 from jaxgraph.kernels.cpu.ir import Count, Index, Value, ceil_div, round_up, unravel
 from jaxgraph.kernels.cpu.kernel import TASK_ELEMENTS, Kernel, Lanes
@@ -16,13 +17,14 @@ from jaxgraph.kernels.cpu.staging import extent, sweep
 from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.step import Step
 
-MIN_ELEMENTS = 1 << 16
+MIN_ELEMENTS = 1 << 16  # for work that takes several kernels, or one with several parts
+_MIN_CHAIN = 1 << 12  # from here XLA may wake threads, which takes longer than the work
 
 
 def elementwise(scope: Scope, op: Op) -> list[Step]:
     """Tried from the last op backwards, so that it draws in all that leads to `op`."""
     output = op.outputs[0]
-    if output.size < MIN_ELEMENTS:
+    if output.size < _MIN_CHAIN:
         raise Declined("XLA's own loop is as fast at this size")
     if len(op.outputs) > 1 or reductions(scope.alone(op)):
         raise Declined("it is not elementwise")
@@ -81,6 +83,37 @@ def write_without_sums(k: Kernel, result: Expr) -> None:
     write_elementwise(k, result.filled(zero), however_slow=True)
 
 
+@dataclass(frozen=True)
+class Target:
+    """What a kernel stores. If that is only on the way to the result, a second kernel follows."""
+
+    result: Expr
+    following: Kernel | None = None
+
+    @staticmethod
+    def by_way_of(
+        scope: Scope,
+        result: Expr,
+        order: Order,
+        shape: Shape | None = None,
+        crop: Callable[[Expr], Expr] = lambda whole: whole,
+    ) -> "Target":
+        """For a kernel that would scatter its results, or that computes more than is wanted."""
+        kind, k = result.holes()[0].kind, scope.kernel(result.args[1].payload)
+        dtype = DType.f32 if kind == "float" else DType.s32
+        between = scope.fresh(dtype, *shape or result.shape, order=order)
+        write_elementwise(k, result.filled(crop(scope.load(between))), however_slow=True)
+        return Target(scope.store(hole(0, between.shape, kind), between), k)
+
+    def kernel(self, scope: Scope) -> Kernel:
+        return scope.kernel(self.result.args[1].payload)
+
+    def steps(self, k: Kernel, region: Region, anchor: Op, family: str) -> list[Step]:
+        if self.following is None:
+            return [k.finish(region.ops, family)]
+        return [k.finish([anchor], family), self.following.finish(region.ops, "eltwise")]
+
+
 def adding_shares(scope: Scope, shares: Tensor, result: Expr) -> Kernel:
     """A kernel that runs `result` on the sum of `shares` over their first axis."""
     count, k = shares.shape[0], scope.kernel(result.args[1].payload)
@@ -92,7 +125,7 @@ def adding_shares(scope: Scope, shares: Tensor, result: Expr) -> Kernel:
 
 def write_elementwise(k: Kernel, result: Expr, however_slow: bool = False) -> None:
     """Run a store over its whole shape, in memory order."""
-    result = _simplified(result)
+    result = _simplified(result, k.lanes)
     value, place = result.args
     turn_axis = next((n for n in range(len(result.shape) - 1) if value.stride(n) == 1), None)
     turn = turn_axis is not None and value.stride(-1, k.lanes) not in (0, 1)
@@ -126,14 +159,16 @@ def write_elementwise(k: Kernel, result: Expr, however_slow: bool = False) -> No
     sweep(k, extent(k, top, height, rows), extent(k, left, width, columns), read, write, turn)
 
 
-def _simplified(result: Expr) -> Expr:
+def _simplified(result: Expr, lanes: int) -> Expr:
     """In the output's memory order, with at least two axes, each as long as all operands allow."""
     assert result.args[1].view
     result = result.arranged_like(result.args[1].view, (-1,))
     # Every place where some operand's stride breaks, counted from the innermost element.
-    breaks = {1, result.shape[0]}
+    # An index can be worked out lane by lane instead.
+    breaks, buffers = {1, result.shape[0]}, result.views("load", "place")
     for view in result.views():
-        breaks.update(itertools.accumulate((size for size, _ in reversed(view.runs)), operator.mul))
+        own = itertools.accumulate((size for size, _ in reversed(view.runs)), operator.mul)
+        breaks.update(edge for edge in own if edge >= lanes or view in buffers)
     edges = sorted(breaks)
     if any(outer % inner for inner, outer in itertools.pairwise(edges)):
         raise Declined("its operands are reshaped in ways that do not line up")

@@ -1,21 +1,15 @@
 """The operands of convolutions and pooling in one form: three spatial axes, and channels last."""
 
-import itertools
 import math
-import operator
 from dataclasses import astuple, dataclass, replace
 
 from jaxgraph.graph import Op
 from jaxgraph.kernels.cpu.expr import Expr
-from jaxgraph.kernels.cpu.ir import ceil_div
-from jaxgraph.kernels.declined import Declined
 from jaxgraph.ops.windows import Window, spatial_shape
 
 TRANSPOSED_KINDS = ("ConvTranspose", "ConvolutionBackwardData")
-_MAX_PHASES = 64  # each has its own code
 
 Slice = tuple[int, int, int]  # a start, a size and a step
-_AxisPhase = tuple[tuple[int, ...], Slice, Slice]  # the window's fields, the pixels and the taps
 
 
 @dataclass(frozen=True)
@@ -53,7 +47,16 @@ class Image:
     def as_matrix(self) -> Expr:
         """[groups, rows, channels], of a pointwise window."""
         slices = zip((0, 0, 0), self.positions, self.window.strides, strict=True)
-        return _sliced(self.pixels, 2, *slices).reshape(-1, self.rows, self.channels)
+        return sliced(self.pixels, 2, *slices).reshape(-1, self.rows, self.channels)
+
+    def upright(self) -> "Image":
+        """A 2-D image with its height as its depth, so that only rows under taps are staged."""
+        if (self.pixels.shape[2], self.window.kernel[0], self.positions[0]) != (1, 1, 1):
+            return self
+        positions, *fields = ((x[1], x[0], x[2]) for x in (self.positions, *astuple(self.window)))
+        return Image(
+            self.pixels.transpose(0, 1, 3, 2, 4, 5), Window(*fields), positions, self.padding
+        )
 
     def flattened(self) -> "Image":
         """Under a pointwise window an image is one long line, which stages with less waste."""
@@ -61,106 +64,6 @@ class Image:
             return self
         pixels = self.as_matrix().reshape(*self.pixels.shape[:2], 1, 1, -1, self.channels)
         return Image(pixels, replace(self.window, strides=(1, 1, 1)), pixels.shape[2:5])
-
-
-@dataclass(frozen=True)
-class Phase:
-    """Some of an op's output pixels, and the window that gives them from some of its taps.
-
-    A forward op has one phase. A transposed op has one for each remainder of the stride: those
-    pixels all see the same taps, so they are a dense convolution, with no product spent on zeros.
-    """
-
-    whole: Image  # as `Image.of` gives it
-    window: Window
-    pixels: tuple[Slice, ...]
-    taps: tuple[Slice, ...]
-
-    @property
-    def image(self) -> Image:
-        positions = tuple(size for _, size, _ in self.pixels)
-        return Image(self.whole.pixels, self.window, positions, self.whole.padding)
-
-    @property
-    def is_empty(self) -> bool:
-        return 0 in self.window.kernel
-
-    def of_weights(self, weights: Expr) -> Expr:
-        """Its part of [groups, taps, outputs, inputs]."""
-        groups, _, *channels = weights.shape
-        grid = weights.reshape(groups, *self.whole.window.kernel, *channels)
-        return _sliced(grid, 1, *self.taps).reshape(groups, -1, *channels)
-
-    def of_output(self, result: Expr) -> Expr:
-        """Its part of [groups, rows, channels]."""
-        if self.image.positions == self.whole.positions:
-            return result
-        groups, _, channels = result.shape
-        grid = result.reshape(groups, -1, *self.whole.positions, channels)
-        return _sliced(grid, 2, *self.pixels).reshape(groups, -1, channels)
-
-
-@dataclass(frozen=True)
-class Patches:
-    """A transposed op whose windows tile its output: one product gives all pixels of a window."""
-
-    whole: Image
-    is_planar: bool  # whether the output's channels are outermost
-    is_empty = False
-
-    @staticmethod
-    def fit(image: Image) -> bool:
-        window = image.window
-        covered = tuple(map(operator.mul, image.pixels.shape[2:5], window.kernel))
-        tiles = window.kernel == window.spans == window.strides and not any(window.pads_begin)
-        return tiles and covered == image.positions
-
-    @property
-    def image(self) -> Image:
-        window = Window(*[(1, 1, 1)] * 3, *[(0, 0, 0)] * 2)
-        return replace(self.whole, window=window, positions=self.whole.pixels.shape[2:5])
-
-    def of_weights(self, weights: Expr) -> Expr:
-        weights = weights.transpose(0, 2, 1, 3) if self.is_planar else weights
-        return weights.reshape(weights.shape[0], 1, -1, weights.shape[3])
-
-    def of_output(self, result: Expr) -> Expr:
-        groups, _, channels = result.shape
-        sizes = zip(self.image.positions, self.whole.window.kernel, strict=True)
-        grid = result.reshape(groups, -1, *itertools.chain(*sizes), channels)
-        columns = (8, 3, 5, 7) if self.is_planar else (3, 5, 7, 8)
-        return grid.transpose(0, 1, 2, 4, 6, *columns).reshape(groups, self.image.rows, -1)
-
-
-def phases(image: Image, transposed: bool) -> list[Phase]:
-    window = image.window
-    if not transposed:
-        pixels, taps = (tuple((0, n, 1) for n in x) for x in (image.positions, window.kernel))
-        return [Phase(image, window, pixels, taps)]
-    if math.prod(window.strides) > _MAX_PHASES:
-        raise Declined("its stride is too large")
-    found = []
-    for parts in itertools.product(*(_phases_along(image, axis) for axis in range(3))):
-        geometry, pixels, taps = zip(*parts, strict=True)
-        found.append(Phase(image, Window(*zip(*geometry, strict=True)), pixels, taps))
-    return found
-
-
-def _phases_along(image: Image, axis: int) -> list[_AxisPhase]:
-    """Input i and tap j meet at output i · stride + j · dilation - pad."""
-    kernel, stride, dilation, pad, _ = (field[axis] for field in astuple(image.window))
-    inputs, outputs = image.pixels.shape[2 + axis], image.positions[axis]
-    common = math.gcd(stride, dilation)
-    gap = dilation // common
-    found: list[_AxisPhase] = []
-    for start in range(min(stride, outputs)):
-        taps = [j for j in range(kernel) if (start + pad - j * dilation) % stride == 0]
-        last, size = max(taps, default=0), ceil_div(outputs - start, stride)
-        before = (last * dilation - start - pad) // stride
-        after = size + (len(taps) - 1) * gap - inputs - before
-        geometry = len(taps), 1, gap, before, after
-        found.append((geometry, (start, size, stride), (last, len(taps), -stride // common)))
-    return found
 
 
 def window_of(op: Op) -> Window:
@@ -208,7 +111,7 @@ def sizes_of(op: Op, shape: tuple[int, ...]) -> tuple[int, ...]:
     return (1, 1, *spatial_shape(op, shape))[-3:]
 
 
-def _sliced(expr: Expr, first_axis: int, *slices: Slice) -> Expr:
+def sliced(expr: Expr, first_axis: int, *slices: Slice) -> Expr:
     for axis, part in enumerate(slices, first_axis):
         expr = expr.slice(axis, *part)
     return expr

@@ -146,6 +146,9 @@ class Kernel(Function):
         )
         if stride == 1 and whole_bytes:
             return (pointer + view.offset(index)).load(lanes.count)
+        if pointer.dtype.bits > 4 and (pieces := self._pieces(view, index, lanes)):
+            head, tail = ((pointer + at).load(stop, first) for at, first, stop in pieces)
+            return self.select(self.mask(pieces[1][1]), head, tail)
         near = view.near_offsets(lanes.axis, self.lanes, lanes.aligned)
         if near and pointer.dtype.bits > 4:
             return (pointer + view.offset(index)).load_near(near, lanes.count)
@@ -157,9 +160,27 @@ class Kernel(Function):
         pointer = self._addressable(place)
         if (stride := place.view.stride(lanes.axis, self.lanes * lanes.aligned)) == 1:
             (pointer + place.view.offset(index)).store(value, lanes.count, self._streaming)
+        elif pieces := self._pieces(place.view, index, lanes):
+            for at, first, stop in pieces:
+                (pointer + at).store(value, stop, first=first)
         else:
             start, offsets = self._offsets(place.view, index, lanes, stride)
             (pointer + start).scatter(offsets, value, lanes.count)
+
+    def _pieces(
+        self, view: View, index: Sequence[Index], lanes: Lanes
+    ) -> list[tuple[Index, Index, Index]]:
+        """If a vector meets two contiguous runs at most: each one's offset and lanes."""
+        size, stride = (view.axes[lanes.axis] or [(1, 0)])[-1]
+        if stride != 1 or size < self.lanes:
+            return []
+        count, beyond = self.lanes if lanes.count is None else lanes.count, list(index)
+        head = self.min(size - index[lanes.axis] % size, self.lanes)
+        beyond[lanes.axis] += head
+        return [
+            (view.offset(index), 0, self.min(head, count)),
+            (view.offset(beyond) - head, head, count),
+        ]
 
     def _addressable(self, leaf: Expr) -> Pointer:
         source = leaf.payload

@@ -62,7 +62,8 @@ def _products(scope: Scope, ops: Sequence[Op]) -> list[Step]:
     sums = [hole(n, shape) for n in range(len(ops))]
 
     codes = int8_operands(isa, left, products[0].right, depth)
-    if codes and all(operand.uniform_along(-1) for operand in codes):
+    repays_packing = shape[1] > _FEW_ROWS // 2 or scope.is_constant(rights[0])
+    if codes and repays_packing and all(operand.uniform_along(-1) for operand in codes):
         if len(ops) > 1:
             raise Declined("int8 products run one at a time")
         (a_scale, a_zero), (b_scale, b_zero) = (

@@ -29,11 +29,14 @@ class Pointer:
         k, offset = self.base.k, self.offset // 2 if self.dtype.bits == 4 else self.offset
         return k.emit("ptr", f"getelementptr {self._element}, {self.base}, {k.lift(offset)}")
 
-    def load(self, count: Count = None) -> Value:
-        """Dead lanes touch no memory and hold zero. A 4-bit vector starts on a whole byte."""
+    def load(self, count: Count = None, first: Index = 0) -> Value:
+        """Lanes outside `first` to `count` touch no memory, and hold zero.
+
+        A 4-bit vector starts on a whole byte.
+        """
         k = self.base.k
         if self.dtype.bits != 4:
-            return widen(self._read(k.lanes, count), self.dtype)
+            return widen(self._read(k.lanes, count, first), self.dtype)
         pairs = self._read(k.lanes // 2, None if count is None else (count + 1) >> 1)
         doubled = k.shuffle(pairs, pairs, [lane // 2 for lane in range(k.lanes)])
         return _nibbles(doubled, k.constant([0, 1] * (k.lanes // 2)), self.dtype)
@@ -75,7 +78,9 @@ class Pointer:
             return _nibbles(raw, offsets, self.dtype)
         return widen(raw, self.dtype)
 
-    def store(self, value: Value, count: Count = None, streaming: bool = False) -> None:
+    def store(
+        self, value: Value, count: Count = None, streaming: bool = False, first: Index = 0
+    ) -> None:
         """`streaming` bypasses the caches, for a whole vector whose address allows it."""
         k, raw = self.base.k, narrow(value, self.dtype)
         if count is not None:
@@ -83,7 +88,9 @@ class Pointer:
                 hidden = f'call i64 asm "", "=r,0"({k.lift(count)}) nounwind memory(none)'
                 count = k.emit("i64", hidden)
             name = f"llvm.masked.store.{mangled(raw)}.p0"
-            k.call("void", name, raw, self.address(), k.lift(1, "i32"), k.mask(count))
+            k.call(
+                "void", name, raw, self.address(), k.lift(1, "i32"), k.mask(count) & ~k.mask(first)
+            )
         elif streaming:
             size = raw.lanes * self.dtype.bits // 8
             misalignment = self.address().cast("ptrtoint", "i64") % size
@@ -117,13 +124,14 @@ class Pointer:
     def _tag(self) -> str:
         return ", align 1, !invariant.load !{}" if self.readonly else ", align 1"
 
-    def _read(self, lanes: int, count: Count) -> Value:
+    def _read(self, lanes: int, count: Count, first: Index = 0) -> Value:
         k, type = self.base.k, f"<{lanes} x {self._element}>"
         if count is None:
             return k.emit(type, f"load {type}, {self.address()}{self._tag}")
         blank = Value(k, type, "zeroinitializer")
         name = f"llvm.masked.load.{mangled(blank)}.p0"
-        return k.call(type, name, self.address(), k.lift(1, "i32"), k.mask(count, lanes), blank)
+        live = k.mask(count, lanes) & ~k.mask(first, lanes)
+        return k.call(type, name, self.address(), k.lift(1, "i32"), live, blank)
 
     def _addresses(self, offsets: Value) -> Value:
         instruction = f"getelementptr {self._element}, {self.base}, {offsets}"

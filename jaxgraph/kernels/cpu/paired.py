@@ -170,7 +170,7 @@ class _Rows(Matrix):
             self._scale(k, source(number), self.row(number))
 
     def _vectors(self, k: Kernel) -> Iterator[tuple[int, Index, int | None, int]]:
-        """Three at a time: each one's turn, start and live lanes, and the steps to the third's end."""
+        """Three at a time: each one's turn, start and live lanes, and the three's steps from it."""
         for first, left in k.vectors(self._steps, 3 * k.lanes):
             assert not isinstance(left, Value)
             for turn, (at, live) in enumerate(k.unrolled_vectors(left or 3 * k.lanes)):

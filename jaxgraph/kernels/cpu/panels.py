@@ -113,11 +113,24 @@ class Panels:
         if self.columns % self.share:  # a NaN in a dead column would read as an overflow
             for offset in k.range(0, self.size, k.lanes):
                 (target + offset).store(k.lift(0, k.floats if self.dtype.is_float else k.integers))
-        for tap in k.range(self.operands[0].shape[1]):
-            start = target + tap * (self.tap_steps * self.width)
-            self.fill(k, start, 0, [batch, tap], (panel, 1), (0, self.tap_steps))
+        self._fill_all_taps(k, target, batch, panel)
         self.finish(k, target)
         return k.finish([anchor], "pack"), packed
+
+    def _fill_all_taps(self, k: Kernel, target: Pointer, batch: Index, panel: Index) -> None:
+        first, taps = panel * self.share, self.operands[0].shape[1]
+        lines = self.operands[0].transpose(0, 2, 3, 1).reshape(self.batch, self.columns, -1)
+        if taps > 1 and self.dot is Dot.F32 and lines.stride(-1) == 1:
+            # The taps are innermost in memory, so whole squares turn only if they are read so.
+            def place(step: Index, line: Index) -> Pointer:
+                return target + ((step % taps * self.tap_steps + step // taps) * self.width + line)
+
+            count = extent(k, first, self.share, self.columns)
+            Words(k, lines, self.dot, [batch]).to_panels(place, first, count, 0, self.steps)
+            return
+        for tap in k.range(taps):
+            start = target + tap * (self.tap_steps * self.width)
+            self.fill(k, start, 0, [batch, tap], (panel, 1), (0, self.tap_steps))
 
     def finish(self, k: Kernel, panel: Pointer) -> None:
         if self.dot is Dot.INT8:

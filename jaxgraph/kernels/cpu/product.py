@@ -12,7 +12,7 @@ from jaxgraph.kernels.cpu.isa import Isa
 from jaxgraph.kernels.cpu.quantized import Affine
 from jaxgraph.kernels.cpu.region import Region, Scope
 from jaxgraph.kernels.cpu.tile import Dot
-from jaxgraph.kernels.cpu.tracing import converted
+from jaxgraph.kernels.cpu.tracing import converted, without_rounding
 
 MIN_PRODUCTS = 2048  # fewer multiplications take less time than a launch
 
@@ -75,7 +75,8 @@ def with_bias(region: Region, op: Op, total: Expr) -> Expr:
 
 def int8_operands(isa: Isa, a: Expr, b: Expr, depth: int) -> tuple[Affine, Affine] | None:
     """Unsigned and signed codes, if both are dequantised bytes and the host multiplies those."""
-    left, right = Affine.of(a), Affine.of(b)
+    # As in oneDNN, a TypeCast to bf16 on the way to the product only names the graph's precision.
+    left, right = (Affine.of(without_rounding(x, DType.bf16)) for x in (a, b))
     if not (left and right and isa.has_int8_dot):
         return None
     fits_s32 = depth * left.reach * right.reach < 2**31

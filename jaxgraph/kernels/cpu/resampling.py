@@ -7,19 +7,20 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from jaxgraph.graph import DType, Op, Tensor
+from jaxgraph.graph import DType, Op, Order, Tensor
 from jaxgraph.kernels.cpu import folds
-from jaxgraph.kernels.cpu.elementwise import write_elementwise
+from jaxgraph.kernels.cpu.elementwise import Target
 from jaxgraph.kernels.cpu.expr import Expr, hole
 from jaxgraph.kernels.cpu.image import as_output, as_pixels, sizes_of, window_of
 from jaxgraph.kernels.cpu.product import MIN_PRODUCTS, without_division
 from jaxgraph.kernels.cpu.region import Region, Scope
-from jaxgraph.kernels.cpu.stencil import Stencil, write_stencil
+from jaxgraph.kernels.cpu.stencil import Stencil, stencil_cycles, write_stencil
 from jaxgraph.kernels.cpu.taps import Taps, require_table
 from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops.interpolate import sources_along
 
+_SECOND_KERNEL_CYCLES = 20_000
 _CHEAP_NODES = 6  # an input that takes more is not computed again for each tap
 
 
@@ -120,15 +121,33 @@ def _finish(
     shape = sources[0].shape[0], *(axis.outputs for axis in taps), sources[0].shape[-1]
     value = hole(0, (1, math.prod(shape[:-1]), shape[-1]))
     value = value if lowest is None else value.apply("at_least", lowest)
-    output, result = region.result({op.outputs[0]: as_output(op, value)}, shape)
-    stencil = Stencil(sources, taps, fold, without_division(result))
-    if not stencil.turns:
-        k = scope.kernel(output)
-        write_stencil(k, stencil)
-        return region.claim(*before, k.finish(region.ops, family))
-    # A change of layout wants whole squares, so it gets a kernel of its own.
-    turned = scope.fresh(DType.f32, *shape, order=(0, 4, 1, 2, 3) if stencil.is_planar else ())
-    first, second = scope.kernel(turned), scope.kernel(output)
-    write_stencil(first, replace(stencil, result=scope.store(hole(0, shape), turned)))
-    write_elementwise(second, stencil.result.filled(scope.load(turned)), however_slow=True)
-    return region.claim(*before, first.finish([op], family), second.finish(region.ops, "eltwise"))
+    result = region.result({op.outputs[0]: as_output(op, value)}, shape)[1]
+    stencil, steps = Stencil(sources, taps, fold, without_division(result)), list(before)
+    order = (0, 4, 1, 2, 3) if stencil.is_planar else ()
+    target = (
+        Target.by_way_of(scope, stencil.result, order) if stencil.turns else Target(stencil.result)
+    )
+    stencil = replace(stencil, result=target.result)
+    if len(sources) == 1 and (passes := _in_two_passes(scope, stencil, order)):
+        k, stencil = Target(passes[0].result).kernel(scope), passes[1]
+        write_stencil(k, passes[0])
+        steps.append(k.finish([op], family))
+    k = target.kernel(scope)
+    write_stencil(k, stencil)
+    return region.claim(*steps, *target.steps(k, region, op, family))
+
+
+def _in_two_passes(scope: Scope, whole: Stencil, order: Order) -> tuple[Stencil, Stencil] | None:
+    """Down the columns and then along the lines, if that is faster, as it is for a large window."""
+    (deep, tall, wide), (images, *_, channels) = whole.axes, whole.result.shape
+    shape = images, deep.outputs, tall.outputs, wide.size, channels
+    between = scope.fresh(DType.f32, *shape, order=order)
+    *planes, line = (Taps.identity(size, whole.fold.neutral) for size in shape[1:4])
+    passes = (
+        replace(whole, axes=(deep, tall, line), result=scope.store(hole(0, shape), between)),
+        replace(whole, axes=(*planes, wide), sources=[scope.load(between)]),
+    )
+    both, once = (
+        sum(stencil_cycles(x, scope.isa.lanes) for x in each) for each in (passes, [whole])
+    )
+    return passes if both + _SECOND_KERNEL_CYCLES < 0.8 * once else None

@@ -17,6 +17,7 @@ from jaxgraph.kernels.cpu import jit, scheduler
 from jaxgraph.kernels.cpu.isa import Isa
 
 TARGET = "jaxgraph"
+ADDRESS = np.zeros(4, np.uint16)  # an operand of this shape and type stands for what it points to
 Emit = Callable[[str, Isa], bytes]  # gives the object code for some LLVM text
 
 _lock = threading.RLock()

@@ -17,6 +17,7 @@ _EXTENSION, _API, _CONTEXT, _ARGUMENTS, _RESULTS, _ATTRIBUTES = 1, 2, 3, 7, 12, 
 _CREATE_ERROR, _SCHEDULE, _POOL_SIZE, _DESTROY_ERROR = 6, 17, 18, 8  # the API's functions
 # A job opens with a copy of the entry. Words that workers contend for have a cache line each.
 _BUFFERS, _REFERENCES, _JOINED, _DONE, _SHARES, _LINE = 6, 8, 9, 16, 24, 8
+_U16 = 7  # no tensor has this type, so such an argument holds the address of one
 _HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
 _MESSAGE = "jaxgraph: a generated kernel is not loaded, or has no memory for its scratch"
 
@@ -185,7 +186,10 @@ def _handler(isa: Isa) -> Function:
     for n in k.range(results):
         _set(buffers, n, _get(frame, _RESULTS + 2, n, 3))
     for n in k.range(arguments):
-        _set(buffers, results + n, _get(frame, _ARGUMENTS + 2, n, 3))
+        argument = _get(frame, _ARGUMENTS + 2, n, type="ptr")
+        _set(buffers, results + n, _get(argument, 3))
+        with k.when(_get(argument, 2, type="i32").equals(_U16)):
+            _set(buffers, results + n, _get(argument, 3, 0))
 
     _advise_huge_pages(_get(buffers, 0, type="ptr"), _get(entry, RESULT_BYTES))
     for _ in k.range(1, threads):

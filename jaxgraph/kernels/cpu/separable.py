@@ -4,10 +4,12 @@ from dataclasses import replace
 
 from jaxgraph.graph import Op, Tensor
 from jaxgraph.kernels.cpu.depthwise import Chain, Pointwise, large_enough, write_phases
+from jaxgraph.kernels.cpu.elementwise import Target
 from jaxgraph.kernels.cpu.expr import Expr, hole
-from jaxgraph.kernels.cpu.image import Image, side_by_side
+from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, Image, side_by_side
 from jaxgraph.kernels.cpu.layer import Layer
 from jaxgraph.kernels.cpu.panels import Panels
+from jaxgraph.kernels.cpu.phases import phases
 from jaxgraph.kernels.cpu.product import float_dot, without_division
 from jaxgraph.kernels.cpu.quantized import Affine
 from jaxgraph.kernels.cpu.region import Region, Scope, indexed_as_holes
@@ -61,7 +63,7 @@ class _Matcher:
             if n < len(roles) - 1:
                 op, result = self._next_convolution(seeds, sums)
             else:
-                output, result = self.region.result(seeds, sums.shape)
+                _, result = self.region.result(seeds, sums.shape)
             self.layers.append(layer)
             self.results.append(without_division(result))
             self.steps += layer.steps
@@ -86,10 +88,14 @@ class _Matcher:
             if self.results[-1].args[1].stride(-1) != 1:
                 raise Declined("the chain's channels are not the innermost axis")
             chain = replace(chain, project=self._pointwise(-1, image.positions[2]))
-        k = scope.kernel(output)
-        self.steps += write_phases(k, scope, middle.op, chain, middle.weights)
+        parts, target = phases(image, middle.op.kind in TRANSPOSED_KINDS), Target(result)
+        if len(parts) > 1 and not projects and result.args[1].stride(-1) != 1:
+            target = Target.by_way_of(scope, chain.result, ())
+            chain = replace(chain, result=target.result)
+        k = target.kernel(scope)
+        self.steps += write_phases(k, scope, middle.op, chain, middle.weights, parts)
         family = "1x1_" * expands + "dw" + "_1x1" * projects
-        return self.region.claim(*self.steps, k.finish(self.region.ops, family))
+        return self.region.claim(*self.steps, *target.steps(k, self.region, middle.op, family))
 
     def _has_narrow_groups(self, op: Op) -> bool:
         """Whether a tile of one group's outputs would leave more lanes idle than it is worth."""

@@ -17,7 +17,7 @@ from jaxgraph.graph import DType
 from jaxgraph.kernels.cpu.expr import Expr, Table
 from jaxgraph.kernels.cpu.folds import Fold
 from jaxgraph.kernels.cpu.ir import Index, Value, Variable, ceil_div, round_up, unravel
-from jaxgraph.kernels.cpu.kernel import TASK_ELEMENTS, Kernel, Lanes
+from jaxgraph.kernels.cpu.kernel import Kernel, Lanes
 from jaxgraph.kernels.cpu.memory import Pointer, picked
 from jaxgraph.kernels.cpu.staging import extent
 from jaxgraph.kernels.cpu.taps import Groups, Taps
@@ -27,7 +27,7 @@ _UNROLLED_TAPS = 16
 _CHANNEL_VECTORS = 4  # that go through the taps together
 _MAX_SPAN = 16  # vectors that one tap may pick from
 _MAX_TABLE = 1 << 16  # picks, which should stay in the cache
-_LINE_CYCLES = 10
+_LINE_CYCLES, _TASK_CYCLES = 10, 10_000
 
 Place = tuple[list[Index], Lanes]
 
@@ -61,49 +61,70 @@ def _is_planar(pixels: Expr) -> bool:
 
 
 def write_stencil(k: Kernel, stencil: Stencil) -> None:
-    *_, channels = shape = stencil.result.shape
-    # A few outputs to a plane would leave most lanes idle, which is slower than gathering channels.
-    gathers = stencil.is_planar and 4 * math.prod(shape[1:4]) <= k.lanes <= 2 * channels
-    if stencil.is_planar and not gathers:
+    layout = min(_layouts(stencil, k.lanes), key=lambda layout: layout.cycles)
+    if layout.cycles == math.inf:
+        raise Declined("neighbouring outputs read inputs that lie too far apart")
+    _Writer(k, layout).write()
+
+
+def stencil_cycles(stencil: Stencil, lanes: int) -> float:
+    return min(layout.cycles for layout in _layouts(stencil, lanes))
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """A stencil whose last axis is the one that vectors run along: its channels, or its lines."""
+
+    stencil: Stencil
+    lanes: int
+
+    @property
+    def across_channels(self) -> bool:
+        return len(self.stencil.result.shape) == 5
+
+    @functools.cached_property
+    def groups(self) -> list[Groups]:
+        widths = 1, 1, 1 if self.across_channels else self.lanes
+        return list(map(Groups.of, self.stencil.axes, widths))
+
+    @functools.cached_property
+    def cycles(self) -> float:
+        (images, *shape), wide, lanes = self.stencil.result.shape, self.groups[-1], self.lanes
+        steps = {x.stride(-1, lanes * self.across_channels) for x in self.stencil.sources}
+        gathers = not steps <= {0, 1}
+        if self.across_channels:
+            vectors, tap = ceil_div(shape[-1], lanes), 1.5 * lanes if gathers else 1
+        elif gathers or wide.span > _MAX_SPAN * lanes or wide.picks.size > _MAX_TABLE:
+            return math.inf
+        else:
+            vectors, tap = 1, 1.5 + wide.span / lanes
+        taps, outputs = (
+            math.prod(x.total for x in self.groups),
+            math.prod(len(x.bases) for x in self.groups),
+        )
+        scatters = self.stencil.result.args[1].stride(-1, lanes) != 1
+        stores = outputs * (3 * lanes if scatters else 4)
+        return images * (vectors * (taps * tap + stores) + math.prod(shape[:2]) * _LINE_CYCLES)
+
+
+def _layouts(stencil: Stencil, lanes: int) -> Iterator[_Layout]:
+    yield _Layout(stencil, lanes)
+    if stencil.is_planar:
         stencil = stencil.changed(
             lambda x: x.transpose(0, 4, 1, 2, 3).reshape(-1, *x.shape[1:4], 1)
         )
-    across_channels = 2 * stencil.result.shape[-1] >= k.lanes
-    if not across_channels:
-        stencil = _as_lines(stencil, k.lanes)
-    steps = {x.stride(-1, k.lanes * across_channels) for x in stencil.sources}
-    if steps - {0, 1} and not gathers:
-        raise Declined("neither its channels nor its lines are contiguous in memory")
-    _Writer(k, stencil, across_channels).write()
-
-
-def _as_lines(stencil: Stencil, lanes: int) -> Stencil:
-    """Without an axis of channels. Short lines are joined into whole planes, if that is faster."""
-    (deep, tall, wide), fold = stencil.axes, stencil.fold
-    wide = wide.joined(Taps.identity(stencil.result.shape[-1], fold.neutral), fold.join)
+    (deep, tall, wide), fold, channels = stencil.axes, stencil.fold, stencil.result.shape[-1]
+    if 2 * channels >= lanes:
+        return
+    wide = wide.joined(Taps.identity(channels, fold.neutral), fold.join)
     lines = stencil.changed(lambda x: x.reshape(*x.shape[:3], -1), deep, tall, wide)
-    options = [lines]
+    yield _Layout(lines, lanes)
+    # Short lines leave fewer lanes idle when they are joined into whole planes.
     if wide.outputs < 4 * lanes and tall.inputs.size * wide.inputs.size <= _MAX_TABLE:
         axes = deep, Taps.identity(1, fold.neutral), tall.joined(wide, fold.join)
         planes = lines.changed(lambda x: x.reshape(*x.shape[:2], 1, -1), *axes)
-        if all(
-            view.stride(-1) in (0, 1)
-            for x in (*planes.sources, planes.result)
-            for view in x.views()
-        ):
-            options.append(planes)
-
-    def cycles(option: Stencil) -> float:
-        tall, groups = option.axes[1], Groups.of(option.axes[2], lanes)
-        if groups.span > _MAX_SPAN * lanes or groups.picks.size > _MAX_TABLE:
-            return math.inf
-        line = groups.total * (1.5 + groups.span / lanes)
-        return float(tall.live.sum() * line + tall.outputs * (_LINE_CYCLES + 3 * len(groups.bases)))
-
-    best = min(options, key=cycles)
-    if cycles(best) == math.inf:
-        raise Declined("neighbouring outputs read inputs that lie too far apart")
-    return best
+        if all(view.stride(-1) in (0, 1) for view in planes.result.views()):
+            yield _Layout(planes, lanes)
 
 
 @dataclass(frozen=True)
@@ -116,9 +137,9 @@ class _Tap:
 class _Axis:
     """An axis's tables, as the kernel reads them."""
 
-    def __init__(self, k: Kernel, taps: Taps, width: int) -> None:
-        self.k, self.width, self.groups = k, width, Groups.of(taps, width)
-        self.most = self.groups.shifts.shape[1]
+    def __init__(self, k: Kernel, groups: Groups) -> None:
+        self.k, self.groups = k, groups
+        _, self.most, self.width = groups.picks.shape
 
     def taps(self, group: Index, unrolled: bool) -> Iterator[_Tap]:
         k, groups = self.k, self.groups
@@ -147,24 +168,22 @@ class _Axis:
 
 
 class _Writer:
-    def __init__(self, k: Kernel, stencil: Stencil, across_channels: bool) -> None:
-        self.k, self.stencil, self.across_channels = k, stencil, across_channels
-        widths = 1, 1, 1 if across_channels else k.lanes
-        self.axes = [_Axis(k, taps, n) for taps, n in zip(stencil.axes, widths, strict=True)]
+    def __init__(self, k: Kernel, layout: _Layout) -> None:
+        self.k, self.layout, self.stencil = k, layout, layout.stencil
+        self.axes = [_Axis(k, groups) for groups in layout.groups]
 
     def write(self) -> None:
         k, result, wide = self.k, self.stencil.result, self.axes[-1]
         lines, length = math.prod(result.shape[:3]), result.shape[3]
-        taps = math.prod(max(1, axis.groups.total / len(axis.groups.bases)) for axis in self.axes)
-        work = math.prod(result.shape[3:]) * (taps + 2) / 3  # for a line, in elements copied
-        part = round_up(ceil_div(length, math.ceil(work / TASK_ELEMENTS)), wide.width)
-        height = min(lines, math.ceil(TASK_ELEMENTS / work))
+        tasks = self.layout.cycles / _TASK_CYCLES
+        part = round_up(ceil_div(length, math.ceil(tasks / lines)), wide.width)
+        height = min(lines, math.ceil(lines / tasks))
         grid = ceil_div(lines, height), ceil_div(length, part)
-        block, across = k.tasks(*grid, cycles=lines * (work / k.lanes * 5 + _LINE_CYCLES))
+        block, across = k.tasks(*grid, cycles=self.layout.cycles)
         k.stream_if_large([*self.stencil.sources, result])
         for line in k.range(block * height, k.min((block + 1) * height, lines)):
             prefix, size = unravel(line, result.shape[:3]), extent(k, across * part, part, length)
-            if self.across_channels:
+            if self.layout.across_channels:
                 for column in k.range(across * part, across * part + size):
                     self._write_pixel([*prefix, column])
             else:

@@ -14,12 +14,11 @@ from jaxgraph.kernels.cpu.isa import Isa
 from jaxgraph.kernels.cpu.kernel import Kernel
 from jaxgraph.kernels.cpu.memory import Pointer
 from jaxgraph.kernels.cpu.panels import Panels
-from jaxgraph.kernels.cpu.product import MIN_PRODUCTS, float_dot
+from jaxgraph.kernels.cpu.product import float_dot
 from jaxgraph.kernels.cpu.region import Region, Scope
 from jaxgraph.kernels.cpu.staging import extent
 from jaxgraph.kernels.cpu.tile import Dot, Tile, choose_tile
 from jaxgraph.kernels.cpu.tracing import converted
-from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.step import Step
 
 _PIXELS_PER_BLOCK = 64
@@ -32,8 +31,6 @@ def weight_gradient(scope: Scope, op: Op) -> list[Step]:
     operands = [as_pixels(op, region.read(t), op.attrs["groups"]) for t in op.inputs[:2]]
     large, small = operands if op.kind == "ConvolutionBackwardWeights" else operands[::-1]
     (groups, batch, *_, channels), filters = large.shape, small.shape[-1]
-    if math.prod(small.shape) * output.size // (groups * filters) < MIN_PRODUCTS:
-        raise Declined("it is too small to repay a kernel")
     dot = float_dot(scope, op) if batch % 2 == 0 else Dot.F32
     if dot is Dot.BF16:
         large, small = _paired(large), _paired(small)
