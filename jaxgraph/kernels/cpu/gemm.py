@@ -19,6 +19,7 @@ from jaxgraph.kernels.cpu.weights import Packed, Position, Runs, Weights
 Span = tuple[Index, Index]  # a start and a length
 COLUMN_SUM, ROW_SUM = "column sum", "row sum"  # holes of an int8 correction; sums are 0, 1, ...
 _TASKS_PER_THREAD = 32
+_SHALLOW = 128  # steps, after so few of which waiting for the epilogue's operands would show
 _TASK_CYCLES = 20_000  # a shorter task spends too much on its start
 
 
@@ -197,6 +198,9 @@ def multiply(k: Kernel, left: Rows, weights: Weights, epilogue: Epilogue) -> Non
         if weights.blocks > 1:
             with k.when(at.block > 0):
                 tile.load(own_sums, panels.width)
+        if panels.steps <= _SHALLOW and not turned:
+            for index, column in itertools.product(indices, range(0, panels.share, k.lanes)):
+                k.prefetch(epilogue.result, [batch, index, at.panel * panels.share + column])
         weights.accumulate(k, tile, rows, at)
         with k.when(is_last):
             if epilogue.correction:
