@@ -10,9 +10,10 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from jaxgraph.cli import BAD_INPUT, FAILED, print_error
 from jaxgraph.cli.options import add_case_options, one_case
@@ -53,9 +54,15 @@ def run(args: argparse.Namespace) -> int:
         raise GraphError("--concurrent needs --test-cases")
     jobs = list(_rows(args)) if args.test_cases else [_Job.of(args, "")]
     require_writable({option: name for job in jobs for option, name in job.files.items()})
+    stdout, is_taken = sys.stdout, any(job.args.dot == "-" for job in jobs)
+    with redirect_stdout(sys.stderr if is_taken else stdout):  # all text, verbose lines included
+        return _run_all(jobs, args, stdout)
+
+
+def _run_all(jobs: Sequence[_Job], args: argparse.Namespace, stdout: TextIO) -> int:
     session, code, finished = Session(), 0, 0
     for job, result in zip(jobs, _results(jobs, session, args.concurrent), strict=True):
-        code, finished = max(code, job.report(result)), finished + 1
+        code, finished = max(code, job.report(result, stdout)), finished + 1
         if code and not args.concurrent:
             break
     if args.test_cases:
@@ -129,23 +136,22 @@ class _Job:
             return _in_row(error, self.row)
         return outcome
 
-    def report(self, result: Outcome | GraphError) -> int:
+    def report(self, result: Outcome | GraphError, stdout: TextIO) -> int:
         if isinstance(result, GraphError):
             print_error(result)
             return BAD_INPUT
         case, args = self.request.case, self.args
-        stream = sys.stderr if args.dot == "-" else sys.stdout
         heading = [f"{self.row}: {case.name}"] if self.row else []
         written = (f"wrote {target.path}" for target in self.targets)
         for line in (*heading, *outputs.describe(result, max(args.values, 0)), *written):
-            print(printable(line), file=stream)
+            print(printable(line))
         if args.profile or args.dot:
             budget = case.settings.budget if args.profile else None
             explanation = explain_bound(result.bound, case.name, budget)
             if args.profile:
-                make_console(stream).print(profile_block(explanation))
+                make_console(sys.stdout).print(profile_block(explanation))
             if args.dot == "-":
-                sys.stdout.write(to_dot(explanation))
+                stdout.write(to_dot(explanation))
             elif args.dot:
                 write_dot(explanation, Path(args.dot))
         return FAILED if result.too_slow else 0

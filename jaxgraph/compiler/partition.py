@@ -5,7 +5,7 @@ import re
 import threading
 import time
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -22,12 +22,17 @@ from jaxgraph.kernels.cpu.runtime import ADDRESS
 from jaxgraph.kernels.orders import to_logical, to_physical
 from jaxgraph.kernels.step import SCOPE, Step
 from jaxgraph.ops import storage
+from jaxgraph.reference import REFERENCES
 
 XLA_OPTIONS: Mapping[str, dict[str, bool | int]] = {
-    # Fast min and max swallow NaN.
-    "cpu": {"xla_cpu_enable_fast_min_max": False, "xla_cpu_prefer_vector_width": 512},
+    "cpu": {
+        "xla_cpu_enable_fast_min_max": False,  # those swallow NaN
+        # At 512 bits, the LLVM of older jaxlibs aborts the process on some transposing loops.
+        "xla_cpu_prefer_vector_width": 512 if jax.__version_info__ >= (0, 12) else 256,
+    },
 }
 Originals = dict[Hashable, tuple[jax.stages.Compiled, list[str]]]  # each with its steps' scopes
+MAX_LAUNCHES = 1024  # XLA compares all pairs of an executable's kernels
 _ids = itertools.count(100_000)
 
 
@@ -147,12 +152,15 @@ def make_partitions(plan: Plan, options: Options) -> tuple[Partition, ...]:
         stages = {step: numbers[step.ops[-1].id] for step in plan.steps}
     else:
         stages = _stages(plan.steps, parted)
-    groups: dict[tuple[int, Device], list[Step]] = defaultdict(list)
+    groups: dict[tuple[int, Device, int], list[Step]] = defaultdict(list)
+    launches = Counter[Hashable]()
     for step in sorted(plan.steps, key=stages.__getitem__):
-        groups[stages[step], device(step)].append(step)
+        stage = stages[step], device(step)
+        groups[*stage, launches[stage] // MAX_LAUNCHES].append(step)
+        launches[stage] += _is_a_launch(step)
 
     partitions, wanted = [], {t.id for t in plan.graph.outputs}
-    for (_, place), steps in reversed(groups.items()):
+    for (_, place, _), steps in reversed(groups.items()):
         made = {t.id: t for step in steps for t in step.outputs}
         inputs = {t.id: t for step in steps for t in step.inputs if t.id not in made}
         outputs = tuple(t for t in made.values() if t.id in wanted)
@@ -161,6 +169,12 @@ def make_partitions(plan: Plan, options: Options) -> tuple[Partition, ...]:
     originals: Originals = {}
     shared = (plan.graph.fpmath, options.disk, originals)
     return tuple(Partition(*fields, *shared) for fields in reversed(partitions))
+
+
+def _is_a_launch(step: Step) -> bool:
+    """Whether it is sure to take a kernel of its own, as far as its kind tells."""
+    reference = REFERENCES.get(step.ops[0].kind)
+    return step.code is not None or not (reference and reference.elementwise)
 
 
 def _stages(steps: Sequence[Step], parted: Callable[[Step, Tensor, Step], bool]) -> dict[Step, int]:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxgraph.driver import tolerance
 from jaxgraph.driver.compare import Comparison, Target
 from jaxgraph.driver.fill import ATTEMPT_GAINS, sample_inputs
-from jaxgraph.driver.perturbation import run_perturbed, run_unrounded
+from jaxgraph.driver.perturbation import run_fused, run_perturbed, run_unrounded
 from jaxgraph.graph import Graph, GraphError
 from jaxgraph.graph.subgraphs import upstream
 from jaxgraph.reference import Array
@@ -83,6 +83,8 @@ class Expectation:
             return True
         self._perturbed[tensor.id] += 1
         (amplitude, factor), part = PERTURBATIONS[done], upstream(self.graph, [tensor])
+        if done == 1:  # only to learn where that is finite and the reference is not
+            target.widen(run_fused(part, self.inputs)[tensor.id], factor=0)
         for signed in (amplitude, -amplitude):
             target.widen(run_perturbed(part, self.inputs, done, signed)[tensor.id], factor)
         return True

@@ -30,6 +30,11 @@ def run_unrounded(graph: Graph, inputs: Mapping[int, Array]) -> dict[int, Array]
     return _Run(graph, 0, 0.0).outputs(inputs)
 
 
+def run_fused(graph: Graph, inputs: Mapping[int, Array]) -> dict[int, Array]:
+    """The same with 16-bit values kept in f32 between ops, where they have more range."""
+    return _Run(graph, 0, 0.0, rounds=False).outputs(inputs)
+
+
 def run_perturbed(
     graph: Graph, inputs: Mapping[int, Array], seed: int, amplitude: float
 ) -> dict[int, Array]:
@@ -38,10 +43,10 @@ def run_perturbed(
 
 
 class _Run:
-    def __init__(self, graph: Graph, seed: int, amplitude: float) -> None:
+    def __init__(self, graph: Graph, seed: int, amplitude: float, rounds: bool = True) -> None:
         self.graph, self.amplitude, self.rng = graph, amplitude, np.random.default_rng(seed)
         self.steps = self.rng.choice(np.array([amplitude, -amplitude], np.float32), 4 * BLOCK)
-        self.wanted = {t.id for t in graph.outputs}
+        self.wanted, self.rounds = {t.id for t in graph.outputs}, rounds
         self.results: dict[int, Array] = {}
         self.after_ties: set[int] = set()  # tensors that depend on a quantized result
 
@@ -67,6 +72,11 @@ class _Run:
             summed = noise.arithmetic if reduction_length(op) > 1 else tolerance.F32
             relative = 2 * noise.operands + (tolerance.F32 if op.kind == "ReduceProd" else summed)
             operands = [*operands[:at], self.scaled(operands[at], relative), *operands[at + 1 :]]
+        if abs(self.amplitude) > 1 and reduction_length(op) > 1 and "Soft" not in op.kind:
+            # The reference sums in float64. In f32, terms like these overflow in some orders.
+            first, most = operands[0], np.finfo(np.float32).max / reduction_length(op)
+            if (huge := np.isfinite(first) & (abs(first) > most)).any():
+                operands = [np.where(huge, np.float32(np.nan), first), *operands[1:]]
         results = reference.evaluate(op, operands)
         return [self.scaled(y, noise.arithmetic, tolerance.typical(y) * cancels) for y in results]
 
@@ -79,10 +89,13 @@ class _Run:
                 strength = abs(self.amplitude)
                 value = self.moved(value, lambda size: tolerance.half_step(size, dtype) / strength)
             self.after_ties.add(tensor.id)
-        if not self.amplitude or dtype not in tolerance.OPTIONAL_ROUNDING:
+        if (self.rounds and not self.amplitude) or dtype not in tolerance.OPTIONAL_ROUNDING:
             return reference.store(value, dtype)
-        if tolerance.may_round(op, dtype):
-            return self.moved(value, lambda size: tolerance.half_step(size, dtype))
+        if self.amplitude and tolerance.may_round(op, dtype):
+            value = self.moved(value, lambda size: tolerance.half_step(size, dtype))
+        if abs(self.amplitude) > 1 and dtype is DType.f16:  # noise may carry it out of range
+            rounded = reference.store(value, dtype)
+            return np.where(np.isinf(rounded), rounded, value)
         return value
 
     def scaled(self, value: Array, relative: float, floor: float = 0.0) -> Array:

@@ -10,6 +10,7 @@ from layer import WEIGHTS, W, assert_close, assert_dense, dense, noise
 
 import jaxgraph
 from jaxgraph import Builder
+from jaxgraph.report.listeners import listen_as_environment_asks
 
 X = noise(4, 8)
 DENSE = ("dense.json", "-i", "weights.safetensors")
@@ -84,6 +85,15 @@ def test_random_filling_and_rounding_are_asked_for(run):
     first, again, other = (run(*DENSE, "--random", f"--seed={n}").lines for n in (1, 1, 2))
     assert first[0] == "note: filled at random: 0 'x' (f32[4, 8])"
     assert first[1] == again[1] != other[1]
+
+
+def test_dot_on_standard_output_stands_alone(run, monkeypatch):
+    monkeypatch.setenv("JAXGRAPH_VERBOSE", "all")
+    outcome = run(*DENSE, "-i", "x.npy", "--dot", "-")
+    monkeypatch.delenv("JAXGRAPH_VERBOSE")
+    listen_as_environment_asks()
+    assert outcome.out.startswith("digraph") and outcome.out.rstrip().endswith("}")
+    assert "jaxgraph_verbose" in outcome.err
 
 
 def test_intermediates_profile_and_dot(run):

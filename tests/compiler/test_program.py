@@ -14,7 +14,7 @@ from layer import BIAS, WEIGHTS, W, assert_close, assert_dense, dense, noise, xl
 
 import jaxgraph
 from jaxgraph import Builder, GraphError
-from jaxgraph.compiler import events
+from jaxgraph.compiler import events, partition
 from jaxgraph.graph import UNKNOWN, serialize
 
 
@@ -183,3 +183,14 @@ def test_reprs_are_short_and_name_things():
     program = jaxgraph.compile(graph, WEIGHTS)
     assert repr(program) == "<Program (x: f32[4, 8]) -> (y: f32[4, 16]) on cpu, 0 compiled>"
     assert repr(jaxgraph.check(graph)).startswith("PASSED: tensor 5")
+
+
+def test_a_long_chain_is_split_by_its_kernels_and_not_by_its_ops(monkeypatch):
+    monkeypatch.setattr(partition, "MAX_LAUNCHES", 4)
+    b = Builder()
+    y = x = b.input("x", [4, 8])
+    for _ in range(10):
+        y = b.op("Tanh", b.op("SoftMax", y + x))
+    program = jaxgraph.compile(b.build(y))
+    assert len(program.executable().partitions) == 3
+    assert jaxgraph.check(program.graph, program=program).status == "PASSED"

@@ -45,6 +45,24 @@ def test_bf16_attention(rounding, flash):
     assert status(b, attention) == "PASSED"
 
 
+def test_f16_values_that_underflow_unless_they_are_kept_in_f32():
+    b = Builder("f16")
+    b.op("Log", b.op("Sigmoid", x := b.input("x", [40, 50]))) @ b.input("w", [50, 30])
+    given = {x.id: np.random.default_rng(0).normal(0, 7, x.shape)}
+    assert status(b, lambda x, w: -np.logaddexp(0, -x) @ w, inputs=given) == "PASSED"
+    assert status(b, lambda x, w: np.full((40, 30), np.nan), inputs=given) == "FAILED"
+
+
+def test_f32_sums_that_overflow_on_the_way():
+    b = Builder()
+    b.op("ReduceMean", x := b.input("x", [20, 8]), axes=[1])
+    given = {x.id: np.random.default_rng(0).normal(size=x.shape)}
+    given[x.id][3, :2] = np.finfo(F32).min
+    with np.errstate(over="ignore"):
+        assert status(b, lambda x: x.mean(1), inputs=given) == "PASSED"
+    assert status(b, lambda x: np.full(20, -np.inf), inputs=given) == "FAILED"
+
+
 def test_f32_winograd():
     b = Builder()
     b.op("Convolution", b.input("x", [2, 26, 26, 64]), b.input("w", [3, 3, 64, 32]))

@@ -1,9 +1,12 @@
 import math
 
+import numpy as np
 import pytest
-from kernel_harness import assert_kernel, implementations, needs_kernels, ragged, seeded
+from kernel_harness import assert_kernel, compiled, implementations, needs_kernels, ragged, seeded
 
+from jaxgraph.driver.check import check
 from jaxgraph.frontend import Builder
+from jaxgraph.kernels.cpu.isa import host
 
 FLOATS = ["f32", "f32", "bf16", "f16"]
 
@@ -98,6 +101,44 @@ def test_int8_with_zero_points(rng):
     if rng.random() < 0.5:
         y = b.op("Quantize", y, dtype="s8", scales=[0.03], zps=[3])
     assert_kernel(b.build(y), "matmul")
+
+
+@seeded(6)
+def test_int8_with_zero_points_that_come_at_run_time(rng):
+    b, (m, k, n) = Builder(), (ragged(rng, 8, 40), ragged(rng, 600, 900), ragged(rng, 20, 70))
+    zeros = [b.input("zero", [1], "s32") for _ in range(2)]
+    x, w = (
+        b.op(
+            "DynamicDequantize",
+            b.input("q", shape, rng.choice(["u8", "s8"])),
+            b.input("s", [1]),
+            zero,
+        )
+        for shape, zero in zip([[m, k], [k, n]], zeros, strict=True)
+    )
+    graph = b.build(x @ w)
+    given = {zero.id: np.int32([rng.choice([5, -300, 70_000, -4_000_000])]) for zero in zeros}
+    assert "matmul" in implementations(graph)[-1]
+    assert check(graph, inputs=given).passed
+
+
+@seeded(4)
+def test_int8_through_a_cast_to_bf16(rng):
+    b, (m, k, n) = Builder(), sizes(rng)
+    x, w = (
+        b.op("Dequantize", codes, scales=[0.003]).astype("bf16")
+        for codes in (b.input("x", [m, k], "u8"), b.constant("w", [k, n], "s8"))
+    )
+    assert_kernel(b.build(x @ w), "matmul_int8" if host().has_int8_dot else "matmul")
+
+
+@needs_kernels
+def test_a_scalar_divisor_of_any_size():
+    b = Builder()
+    graph = b.build(y := b.input("x", [16, 16]) @ b.input("w", [16, 32]) / b.input("d", [1]))
+    x, w = np.full((16, 16), 2.0**60, "f4"), np.full((16, 32), 2.0**60, "f4")
+    inputs = {0: x, 1: w, graph.inputs[2].id: np.float32([2.0**127])}
+    assert (np.asarray(compiled(graph, inputs)(inputs)[y.id]) == 1 / 8).all()
 
 
 @seeded(12)

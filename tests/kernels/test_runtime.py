@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from kernel_harness import compiled, implementations, needs_kernels, run_tasks
 
-from jaxgraph.compiler import Options, compile, plan
+from jaxgraph.compiler import compile, plan
 from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.frontend import Builder
 from jaxgraph.graph import DType, Tensor
@@ -17,6 +17,7 @@ from jaxgraph.kernels.cpu import stages
 from jaxgraph.kernels.cpu.isa import host
 from jaxgraph.kernels.cpu.kernel import Kernel
 from jaxgraph.kernels.cpu.scheduler import KEPT_SCRATCH
+from jaxgraph.kernels.declined import Declined
 
 pytestmark = needs_kernels
 LIBC = ctypes.CDLL(None)
@@ -112,11 +113,12 @@ def test_large_scratch_is_freed_after_the_call(monkeypatch):
 
 
 def test_scratch_out_of_proportion_is_declined():
-    b, pads = Builder(), {"pads_begin": [1500, 1500], "pads_end": [1500, 1500]}
-    x, w = b.input("x", [1, 4, 4, 16]), b.input("w", [2, 2, 16, 16])
-    y = b.op("Convolution", x, w, dilations=[3000, 3000], strides=[3000, 3000], **pads)
-    (reason,) = plan.make_plan(b.build(y), [], Options(), declared=True).declined.values()
-    assert "scratch" in reason
+    result = Tensor(0, DType.f32, (3,))
+    k = Kernel(host(), {0: result}, {0: (0,)}, [result])
+    k.tasks(1, cycles=1)
+    k.scratch(DType.u8, 2 * KEPT_SCRATCH)
+    with pytest.raises(Declined, match="scratch"):
+        k.finish([], "test")
 
 
 def test_a_part_does_not_trust_scratch_that_another_part_has_used():

@@ -79,7 +79,7 @@ def _write_side_by_side(k: Kernel, parts: Sequence[Expr]) -> None:
 
 def write_without_sums(k: Kernel, result: Expr) -> None:
     """Run a product's epilogue where the product is empty."""
-    zero = literal(0, result.holes()[0].kind, result.shape)
+    zero = literal(0, "float", result.shape)
     write_elementwise(k, result.filled(zero), however_slow=True)
 
 
@@ -99,11 +99,10 @@ class Target:
         crop: Callable[[Expr], Expr] = lambda whole: whole,
     ) -> "Target":
         """For a kernel that would scatter its results, or that computes more than is wanted."""
-        kind, k = result.holes()[0].kind, scope.kernel(result.args[1].payload)
-        dtype = DType.f32 if kind == "float" else DType.s32
-        between = scope.fresh(dtype, *shape or result.shape, order=order)
+        k = scope.kernel(result.args[1].payload)
+        between = scope.fresh(DType.f32, *shape or result.shape, order=order)
         write_elementwise(k, result.filled(crop(scope.load(between))), however_slow=True)
-        return Target(scope.store(hole(0, between.shape, kind), between), k)
+        return Target(scope.store(hole(0, between.shape), between), k)
 
     def kernel(self, scope: Scope) -> Kernel:
         return scope.kernel(self.result.args[1].payload)

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from jaxgraph.graph import DType
 from jaxgraph.kernels.cpu.expr import Expr
 from jaxgraph.kernels.cpu.ir import Count, Index, Value, ceil_div, round_up
 from jaxgraph.kernels.cpu.isa import Isa
@@ -111,7 +112,7 @@ def cycles(isa: Isa, panels: Panels, rows: int) -> float:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """`result` stores [batch, rows, columns]. `correction` first adjusts an int8 sum."""
+    """`result` stores [batch, rows, columns]. `correction` first makes a float of an int8 sum."""
 
     result: Expr
     correction: Expr | None = None
@@ -203,13 +204,18 @@ def multiply(k: Kernel, left: Rows, weights: Weights, epilogue: Epilogue) -> Non
                 k.prefetch(epilogue.result, [batch, index, at.panel * panels.share + column])
         weights.accumulate(k, tile, rows, at)
         with k.when(is_last):
+            done = tile
             if epilogue.correction:
                 assert isinstance(weights, Packed)
-                _correct(k, tile, epilogue.correction, weights, left.runs, rows, at, indices)
-            if not turned:
-                finished_vectors(k, tile, epilogue.result, panels, batch, at.panel, indices)
-        if turned or weights.blocks > 1:
-            with k.when(turned or at.block < weights.blocks - 1):
+                done = _corrected(
+                    k, tile, epilogue.correction, weights, left.runs, rows, at, indices
+                )
+            if turned:
+                done.store(own_sums.view(DType.f32), panels.width)
+            else:
+                finished_vectors(k, done, epilogue.result, panels, batch, at.panel, indices)
+        if weights.blocks > 1:
+            with k.when(at.block < weights.blocks - 1):
                 tile.store(own_sums, panels.width)
 
     # Small weights are cheap to read again for each tile, and whole rows are cheaper to write.
@@ -232,7 +238,8 @@ def multiply(k: Kernel, left: Rows, weights: Weights, epilogue: Epilogue) -> Non
                     with k.when(depth >= weights.blocks - 1):
                         column = panel * panels.width
                         columns = column, extent(k, column, panels.width, panels.columns)
-                        epilogue.from_scratch(k, sums, panels.width, batch, (first, count), columns)
+                        done = sums.view(DType.f32)
+                        epilogue.from_scratch(k, done, panels.width, batch, (first, count), columns)
 
 
 def finished_vectors(
@@ -254,7 +261,7 @@ def finished_vectors(
     return finished
 
 
-def _correct(
+def _corrected(
     k: Kernel,
     tile: Tile,
     correction: Expr,
@@ -263,8 +270,9 @@ def _correct(
     rows: Sequence[Pointer],
     at: Position,
     indices: Sequence[Index],
-) -> None:
-    """Take the zero points out of int8 sums."""
+) -> Tile:
+    """Int8 sums as floats, with the zero points taken out."""
+    floats = Tile(k, Dot.F32, tile.shape)
     panels, holes = weights.panels, {x.payload for x in correction.holes()}
     column_sums = weights.panel(k, at.batch, at.panel) + panels.steps * panels.width
     row_sums = [row_sum(Dot.INT8, row, runs.steps) for row in rows] if ROW_SUM in holes else None
@@ -277,4 +285,6 @@ def _correct(
         if row_sums:
             given[ROW_SUM] = row_sums[i]
         lanes = Lanes(-1, live(k, column, panels.columns, panels.share))
-        total.value = k.evaluate(correction, [at.batch, indices[i], column], lanes, given)
+        index = [at.batch, indices[i], column]
+        floats.sums[i][j].value = k.evaluate(correction, index, lanes, given)
+    return floats

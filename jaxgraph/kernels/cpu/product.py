@@ -86,21 +86,43 @@ def int8_operands(isa: Isa, a: Expr, b: Expr, depth: int) -> tuple[Affine, Affin
 
 
 def int8_sum(scale: Expr) -> Expr:
-    """The corrected integer sum, as the float that it stands for."""
-    return converted(hole(0, scale.shape, "int"), DType.f32).apply("mul", scale)
+    """The sum, once `int8_correction` has made a float of it, as the value that it stands for."""
+    return hole(0, scale.shape).apply("mul", scale)
 
 
-def int8_correction(left_zero: Expr, right_zero: Expr, depth: int) -> Expr | None:
-    """Σ(a - za)(b - zb) from Σab, Σa and Σb. The zero points have the result's shape."""
+def int8_correction(left_zero: Expr, right_zero: Expr, depth: int) -> Expr:
+    """Σ(a - za)(b - zb) as a float, from Σab, Σa and Σb. Zero points have the result's shape."""
     shape = left_zero.shape
-    plain = total = hole(0, shape, "int")
-    zero = literal(0, "int", shape)
-    if left_zero is not zero:
-        total = total.apply("sub", left_zero.apply("mul", hole(COLUMN_SUM, shape, "int")))
-    if right_zero is not zero:
-        centred = hole(ROW_SUM, shape, "int").apply("sub", left_zero.apply("mul", depth))
-        total = total.apply("sub", right_zero.apply("mul", centred))
-    return None if total is plain else total
+    total, rows, columns = (hole(name, shape, "int") for name in (0, ROW_SUM, COLUMN_SUM))
+    (left, left_rest), (right, right_rest) = (
+        _near_and_far(left_zero, 0),
+        _near_and_far(right_zero, -128),
+    )
+    centred, zero = rows.apply("sub", left.apply("mul", depth)), literal(0, "int", shape)
+    if left is not zero:
+        total = total.apply("sub", left.apply("mul", columns))
+    if right is not zero:
+        total = total.apply("sub", right.apply("mul", centred))
+    total = _float(total)
+    if left_rest:
+        weights = _float(columns).apply("sub", _float(right_zero).apply("mul", depth))
+        total = total.apply("sub", left_rest.apply("mul", weights))
+    if right_rest:
+        total = total.apply("sub", right_rest.apply("mul", _float(centred)))
+    return total
+
+
+def _near_and_far(zero: Expr, lowest: int) -> tuple[Expr, Expr | None]:
+    """An s32 that comes at run time may overflow the sums, so its excess is taken as a float."""
+    loads = (x for x in zero.nodes() if x.op == "load" and x.numbers is None)
+    if not any(x.exact_type is DType.s32 for x in loads):
+        return zero, None
+    near = zero.apply("max", lowest).apply("min", lowest + 255)
+    return near, _float(zero).apply("sub", _float(near))
+
+
+def _float(x: Expr) -> Expr:
+    return converted(x, DType.f32)
 
 
 def without_division(expr: Expr) -> Expr:
@@ -108,14 +130,16 @@ def without_division(expr: Expr) -> Expr:
     new: dict[Expr, Expr] = {}
     for x in expr.nodes():
         args = tuple(new[arg] for arg in x.args)
-        if x.op == "div" and _has_reciprocal(args[1]):
-            new[x] = args[0].apply("mul", literal(1, "float", x.shape).apply("div", args[1]))
+        if x.op == "div" and all(view.elements == 1 for view in args[1].views()):
+            new[x] = _times_reciprocal(*args)
         else:
             new[x] = node(x.op, x.kind, x.shape, args, x.payload, x.view)
     return new[expr]
 
 
-def _has_reciprocal(divisor: Expr) -> bool:
-    """Whether it is a scalar, and not one so large that its reciprocal is flushed to zero."""
-    is_huge = divisor.op == "literal" and abs(divisor.payload) > 2.0**126
-    return not is_huge and all(view.elements == 1 for view in divisor.views())
+def _times_reciprocal(x: Expr, divisor: Expr) -> Expr:
+    one, quarter = (literal(number, "float", x.shape) for number in (1, 0.25))
+    # Both are scaled down first if the reciprocal would be flushed to zero.
+    is_huge = divisor.apply("abs").apply("gt", 2.0**126, kind="bool")
+    shrink = is_huge.apply("select_n", one, quarter, kind="float")
+    return x.apply("mul", shrink).apply("mul", one.apply("div", divisor.apply("mul", shrink)))

@@ -43,7 +43,7 @@ class Affine:
     def reach(self) -> int:
         """The most that a code differs from its zero point.
 
-        An s32 zero point that comes at run time is taken to lie among the codes.
+        Of an s32 zero point that comes at run time, integer sums take what lies among the codes.
         """
         codes = ml_dtypes.iinfo(self.dtype.numpy)
         source = self.zero.args[0] if self.zero.op == "to_int" else self.zero
