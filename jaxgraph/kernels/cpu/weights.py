@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from jaxgraph.graph import Op
@@ -14,7 +14,7 @@ from jaxgraph.kernels.cpu.memory import Pointer
 from jaxgraph.kernels.cpu.panels import Panels
 from jaxgraph.kernels.cpu.region import Scope
 from jaxgraph.kernels.cpu.staging import extent
-from jaxgraph.kernels.cpu.tile import Prefetch, Tile
+from jaxgraph.kernels.cpu.tile import Prefetch, Tile, tile_shapes
 from jaxgraph.kernels.cpu.view import offset_along
 from jaxgraph.kernels.step import Step
 
@@ -156,4 +156,9 @@ class InPlace:
 
 
 def changing(isa: Isa, panels: Panels, rows: int) -> Weights:
+    """A narrower tile that holds all rows is worth it where the operand comes from memory."""
+    sides = len(panels.operands)
+    whole = [x for x in tile_shapes(isa) if x.rows == rows and x.vectors % sides == 0]
+    if rows > panels.tile.rows and whole and panels.nbytes > isa.l3 // 4:
+        panels = replace(panels, tile=whole[-1])
     return InPlace(isa, panels) if rows <= panels.tile.rows else PackedInPassing(isa, panels, rows)
