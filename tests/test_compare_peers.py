@@ -3,6 +3,7 @@ import math
 
 import compare_peers
 import layers
+import single_ops
 
 from jaxgraph.graph import serialize
 
@@ -20,3 +21,9 @@ def test_an_inaccurate_result_does_not_count(monkeypatch, capsys):
     monkeypatch.setattr(compare_peers, "F32_LIMIT", 1e-12)
     assert compare_peers.race("tiny", layers.ffn(4, 8), [], "cpu", 1) == {"jaxgraph": math.inf}
     assert "over the limit" in capsys.readouterr().err
+
+
+def test_every_single_op_builds():
+    for name, build in single_ops.recipes().items():
+        (op,) = build().ops
+        assert name.startswith(f"{op.kind}-")

@@ -68,7 +68,6 @@ class _Block:
         drifts = length > _STEPS * _SHORT
         lost = {x: self._scratch(0.0) for x in together if drifts and x.combine == "add"}
         for first, steps in k.vectors(length, _STEPS):
-            assert not isinstance(steps, Value)
             for column, live in k.vectors(self.size):
                 parts = {x: Variable(k.lift(x.identity, k.floats)) for x in together}
                 is_cheap = sum(len(x.operand.nodes()) for x in together) <= 2 * _STEPS

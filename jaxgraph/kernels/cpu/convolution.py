@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jaxgraph.graph import Op
+from jaxgraph.graph import DType, Op
 from jaxgraph.kernels.cpu import winograd, winograd_plan
 from jaxgraph.kernels.cpu.band import Band
-from jaxgraph.kernels.cpu.elementwise import Target, write_without_sums
+from jaxgraph.kernels.cpu.elementwise import write_without_sums
 from jaxgraph.kernels.cpu.expr import Expr, hole, literal
+from jaxgraph.kernels.cpu.finishing import Target
 from jaxgraph.kernels.cpu.gemm import Epilogue, Matrix, Rows, cycles, multiply, rows_per_block
 from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, Image, sliced
 from jaxgraph.kernels.cpu.kernel import Kernel
@@ -22,7 +23,6 @@ from jaxgraph.kernels.cpu.product import (
     int8_correction,
     int8_operands,
     int8_sum,
-    leaves_lanes_idle,
     without_division,
 )
 from jaxgraph.kernels.cpu.quantized import Affine
@@ -47,25 +47,19 @@ def convolution(scope: Scope, op: Op) -> list[Step]:
     if codes and _multiplies_as_int8(*codes, padded=image.is_padded or op.kind in TRANSPOSED_KINDS):
         pixels, weights = codes
         scale, zero = (x.reshape(-1).slice(0, 0, 1) for x in (pixels.scale, pixels.zero))
-        weight_scale = weights.scale.slice(1, 0, 1).slice(3, 0, 1).reshape(layer.groups, 1, -1)
-        dot, sums = (
-            Dot.INT8,
-            int8_sum(scale.broadcast(shape).apply("mul", weight_scale.broadcast(shape))),
-        )
+        filter_scale = weights.scale.slice(1, 0, 1).slice(3, 0, 1).reshape(layer.groups, 1, -1)
+        scale = scale.broadcast(shape).apply("mul", filter_scale.broadcast(shape))
+        dot, sums = Dot.INT8, int8_sum(scale)
         padding = pixels.zero.payload if pixels.zero.op == "literal" else 0
         image = replace(image, pixels=pixels.codes, padding=padding)
         layer = replace(layer, weights=weights.codes)
     elif dot is Dot.F32:
-        is_usual = (
-            op.kind == "Convolution" and op.inputs[0].rank < 5 and image.pixels.stride(-1) == 1
-        )
-        if is_usual and leaves_lanes_idle(scope.isa, op, layer.groups * layer.channels):
+        if _is_too_narrow(op, image, layer, scope.isa.lanes):
             raise Declined("XLA is faster with so few output channels")
         layer = layer.with_scaled_weights()
 
-    parts, target = _parts(
-        scope, op, image, without_division(region.result(layer.seeds(sums), shape)[1])
-    )
+    _, result = region.result(layer.seeds(sums), shape)
+    parts, target = _parts(scope, op, image, without_division(result))
     k, steps, families = target.kernel(scope), list(layer.steps), []
     for phase in parts:
         part = phase.of_output(target.result)
@@ -73,15 +67,22 @@ def convolution(scope: Scope, op: Op) -> list[Step]:
             write_without_sums(k, part)
         else:
             centred = literal(0, "int", part.shape)
-            epilogue = Epilogue(
-                part, zero and int8_correction(zero.broadcast(part.shape), centred, depth)
-            )
+            correction = zero and int8_correction(zero.broadcast(part.shape), centred, depth)
             own_layer = replace(layer, weights=phase.of_weights(layer.weights))
-            family, packs = _write(k, scope, phase.image, own_layer, dot, epilogue)
+            family, packs = _write(
+                k, scope, phase.image, own_layer, dot, Epilogue(part, correction)
+            )
             steps += packs
             families.append(family)
     family = min(families, key=lambda name: name != "winograd", default="conv")
     return region.claim(*steps, *target.steps(k, region, op, family))
+
+
+def _is_too_narrow(op: Op, image: Image, layer: Layer, lanes: int) -> bool:
+    """Whether it has too few outputs for a tile, in a form that XLA sums along the channels."""
+    is_usual = op.kind == "Convolution" and op.inputs[0].rank < 5 and image.pixels.stride(-1) == 1
+    is_narrow = 4 * layer.groups * layer.channels <= lanes
+    return is_usual and is_narrow and op.inputs[0].dtype is DType.f32
 
 
 def _parts(
@@ -89,18 +90,18 @@ def _parts(
 ) -> tuple[Sequence[Phase | Patches], Target]:
     channels, lanes = result.shape[-1], scope.isa.lanes
     is_planar, count = result.args[1].stride(-1) != 1, math.prod(image.window.strides)
+    edges = max(image.window.dilations) > 1  # Winograd would gain more from any other
     if op.kind not in TRANSPOSED_KINDS:
-        return phases(image, transposed=False, edges=True), Target(result)
+        return phases(image, transposed=False, edges=edges), Target(result)
     if count > 1 and (patches := Patches.of(image, is_planar)):
         is_cropped = patches.whole != image or any(image.window.pads_begin)
         is_contiguous = not is_cropped and patches.of_output(result).args[1].stride(-1, lanes) == 1
         if is_contiguous or 2 * channels <= lanes or count > MANY_PHASES:
-            return [patches], _cropping(scope, image, patches, result) if is_cropped else Target(
-                result
-            )
+            target = _cropping(scope, image, patches, result) if is_cropped else Target(result)
+            return [patches], target
     turns = count > 1 and is_planar and 2 * channels >= lanes
     target = Target.by_way_of(scope, result, (1, 0, 2)) if turns else Target(result)
-    return phases(image, transposed=True, edges=True), target
+    return phases(image, transposed=True, edges=edges), target
 
 
 def _cropping(scope: Scope, image: Image, patches: Patches, result: Expr) -> Target:

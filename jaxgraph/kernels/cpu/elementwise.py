@@ -1,13 +1,10 @@
-"""Large chains of elementwise ops and changes of layout, where XLA leaves bandwidth unused."""
+"""Chains of elementwise ops and changes of layout, where XLA leaves bandwidth unused."""
 
-import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-from jaxgraph.graph import DType, Op, Order, Shape, Tensor
+from jaxgraph.graph import Op
 from jaxgraph.kernels.cpu.expr import Expr, hole, literal
 from jaxgraph.kernels.cpu.ir import Count, Index, Value, ceil_div, round_up, unravel
 from jaxgraph.kernels.cpu.kernel import TASK_ELEMENTS, Kernel, Lanes
@@ -39,87 +36,10 @@ def elementwise(scope: Scope, op: Op) -> list[Step]:
     return region.claim(k.finish(region.ops, "eltwise"))
 
 
-def concatenation(scope: Scope, op: Op) -> list[Step]:
-    """Each input goes straight to its place in the result, through the ops before and after."""
-    (joined,), region = op.outputs, Region(scope, op)
-    if joined.size < MIN_ELEMENTS * len(op.inputs) // 2:
-        raise Declined("XLA's own loop is as fast at this size")
-    if joined.dtype == DType.s64 or any(tensor.dtype != joined.dtype for tensor in op.inputs):
-        raise Declined("it converts its inputs, or they are s64")
-    parts = [region.read(tensor) for tensor in op.inputs]
-    output, result = region.result({joined: hole(0, joined.shape, parts[0].kind)}, joined.shape)
-    k, axis, order = scope.kernel(output), op.attrs["axis"] % joined.rank, scope.orders[joined.id]
-    starts = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
-    stores = [
-        result.slice(axis, start, part.shape[axis]).filled(part).transpose(*order)
-        for start, part in zip(starts, parts, strict=False)
-    ]
-    rows = math.prod(joined.shape[n] for n in order[: order.index(axis)])
-    lines = [store.reshape(rows, -1) for store in stores]
-    is_even = all(view.stride(1, k.lanes) in (0, 1) for line in lines for view in line.views())
-    if is_even and joined.size <= rows * TASK_ELEMENTS:
-        _write_side_by_side(k, lines)
-    else:
-        for store in stores:
-            write_elementwise(k, store)
-    return region.claim(k.finish(region.ops, "concat"))
-
-
-def _write_side_by_side(k: Kernel, parts: Sequence[Expr]) -> None:
-    """One thread writes all parts of a row, or two would fight over its cache lines."""
-    rows, width = parts[0].shape[0], sum(round_up(part.shape[1], k.lanes) for part in parts)
-    height = ceil_div(TASK_ELEMENTS, width)
-    (task,) = k.tasks(ceil_div(rows, height), cycles=rows * width / k.lanes * 5)
-    k.stream_if_large(parts)
-    for row in k.range(task * height, k.min((task + 1) * height, rows)):
-        for part in parts:
-            for column, count in k.vectors(part.shape[1]):
-                k.evaluate(part, [row, column], Lanes(-1, count))
-
-
 def write_without_sums(k: Kernel, result: Expr) -> None:
     """Run a product's epilogue where the product is empty."""
     zero = literal(0, "float", result.shape)
     write_elementwise(k, result.filled(zero), however_slow=True)
-
-
-@dataclass(frozen=True)
-class Target:
-    """What a kernel stores. If that is only on the way to the result, a second kernel follows."""
-
-    result: Expr
-    following: Kernel | None = None
-
-    @staticmethod
-    def by_way_of(
-        scope: Scope,
-        result: Expr,
-        order: Order,
-        shape: Shape | None = None,
-        crop: Callable[[Expr], Expr] = lambda whole: whole,
-    ) -> "Target":
-        """For a kernel that would scatter its results, or that computes more than is wanted."""
-        k = scope.kernel(result.args[1].payload)
-        between = scope.fresh(DType.f32, *shape or result.shape, order=order)
-        write_elementwise(k, result.filled(crop(scope.load(between))), however_slow=True)
-        return Target(scope.store(hole(0, between.shape), between), k)
-
-    def kernel(self, scope: Scope) -> Kernel:
-        return scope.kernel(self.result.args[1].payload)
-
-    def steps(self, k: Kernel, region: Region, anchor: Op, family: str) -> list[Step]:
-        if self.following is None:
-            return [k.finish(region.ops, family)]
-        return [k.finish([anchor], family), self.following.finish(region.ops, "eltwise")]
-
-
-def adding_shares(scope: Scope, shares: Tensor, result: Expr) -> Kernel:
-    """A kernel that runs `result` on the sum of `shares` over their first axis."""
-    count, k = shares.shape[0], scope.kernel(result.args[1].payload)
-    parts = (scope.load(shares).slice(0, n, 1).reshape(*result.shape) for n in range(count))
-    total = functools.reduce(lambda x, y: x.apply("add", y), parts)
-    write_elementwise(k, result.filled(total), however_slow=True)
-    return k
 
 
 def write_elementwise(k: Kernel, result: Expr, however_slow: bool = False) -> None:

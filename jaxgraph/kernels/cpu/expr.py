@@ -77,6 +77,12 @@ class Expr:
         return view.stride(axis, lanes) if (view := self.largest_view) else 0
 
     @property
+    def destination(self) -> Tensor:
+        """Of a store."""
+        tensor: Tensor = self.args[1].payload
+        return tensor
+
+    @property
     def exact_type(self) -> DType:
         """A type that holds each of its values without rounding."""
         if self.op == "load":

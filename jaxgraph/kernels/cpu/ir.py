@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, overload
 
 import numpy as np
 
@@ -277,6 +277,12 @@ class Function:
             loop.unless((index := counter.value) < stop)
             yield index
             counter.value = index.binary("add nsw", step)
+
+    @overload
+    def vectors(self, length: int, width: int = 0) -> Iterator[tuple[Index, int | None]]: ...
+
+    @overload
+    def vectors(self, length: Index, width: int = 0) -> Iterator[tuple[Index, Count]]: ...
 
     def vectors(self, length: Index, width: int = 0) -> Iterator[tuple[Index, Count]]:
         """Cover `length` elements with whole vectors and then, written apart, a partial one."""

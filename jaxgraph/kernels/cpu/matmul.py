@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from jaxgraph.graph import DType, Op, Tensor
+from jaxgraph.graph import DType, Op
 from jaxgraph.kernels.cpu.compressed import Compressed, group_size
-from jaxgraph.kernels.cpu.elementwise import adding_shares
 from jaxgraph.kernels.cpu.expr import Expr, hole
+from jaxgraph.kernels.cpu.finishing import adding_shares
 from jaxgraph.kernels.cpu.gemm import Epilogue, Matrix, multiply, rows_per_block
 from jaxgraph.kernels.cpu.paired import paired_operands
 from jaxgraph.kernels.cpu.panels import Panels
@@ -77,49 +77,32 @@ def _products(scope: Scope, ops: Sequence[Op]) -> list[Step]:
         left, rights = codes[0].codes, [codes[1].codes]
 
     seeds = {each.outputs[0]: with_bias(region, each, x) for each, x in zip(ops, sums, strict=True)}
-    output, result = region.result(seeds, shape)
+    result = without_division(region.result(seeds, shape)[1])
     if dot is not Dot.INT8 and len(ops) == 1:
-        return _rearranged(region, dot, Product(left, products[0].right), output, result)
-    epilogue = Epilogue(without_division(result), correction)
-    return region.claim(*_multiplied(region, dot, left, rights, output, epilogue))
+        return region.claim(*_rearranged(region, dot, products[0], result))
+    return region.claim(*_multiplied(region, dot, left, rights, Epilogue(result, correction)))
 
 
-def _rearranged(
-    region: Region, dot: Dot, product: Product, output: Tensor, result: Expr
-) -> list[Step]:
+def _rearranged(region: Region, dot: Dot, product: Product, result: Expr) -> list[Step]:
     """A float product, in a form that fills the lanes and the threads."""
     scope, isa, (batch, rows, columns) = region.scope, region.scope.isa, product.shape
-    depth, splits, result = product.left.shape[-1], 1, without_division(result)
-    if 4 * columns <= isa.lanes <= rows and (
-        depth >= 2 * isa.lanes or product.left.stride(-2) == 1
-    ):
+    depth = product.left.shape[-1]
+    has_long_runs = depth >= 2 * isa.lanes or product.left.stride(-2) == 1
+    if 4 * columns <= isa.lanes <= rows and has_long_runs:
         product, result = Product(product.right, product.left), result.swapped
-    if batch * rows * columns < isa.threads * _TASK_SUMS and depth >= _DEEP:
-        splits = max(n for n in range(1, 4 * isa.threads + 1) if depth % n == 0)
-    if splits == 1:
-        return region.claim(
-            *_multiplied(region, dot, product.left, [product.right], output, Epilogue(result))
-        )
-    # Too few sums to share among the threads: each takes a share of the depth instead.
-    left, right = (
-        x.reshape(*x.shape[:2], splits, -1)
-        .transpose(2, 0, 1, 3)
-        .reshape(splits * batch, x.shape[1], -1)
-        for x in (product.left, product.right)
-    )
-    shares = scope.fresh(DType.f32, splits, *product.shape)
-    partial = scope.store(hole(0, Product(left, right).shape), shares)
-    steps = _multiplied(region, dot, left, [right], shares, Epilogue(partial))
-    return region.claim(*steps, adding_shares(scope, shares, result).finish(region.ops, "eltwise"))
+    # With too few sums to share among the threads, each takes a share of the depth instead.
+    is_deep = batch * rows * columns < isa.threads * _TASK_SUMS and depth >= _DEEP
+    count = max(n for n in range(1, 4 * isa.threads + 1) if depth % n == 0) if is_deep else 1
+    if count == 1:
+        return _multiplied(region, dot, product.left, [product.right], Epilogue(result))
+    shares, product = scope.fresh(DType.f32, count, *product.shape), product.in_shares(count)
+    partial = Epilogue(scope.store(hole(0, product.shape), shares))
+    steps = _multiplied(region, dot, product.left, [product.right], partial)
+    return [*steps, adding_shares(scope, shares, result).finish(region.ops, "eltwise")]
 
 
 def _multiplied(
-    region: Region,
-    dot: Dot,
-    left: Expr,
-    operands: Sequence[Expr],
-    output: Tensor,
-    epilogue: Epilogue,
+    region: Region, dot: Dot, left: Expr, operands: Sequence[Expr], epilogue: Epilogue
 ) -> list[Step]:
     scope, isa, (batch, rows, columns) = region.scope, region.scope.isa, epilogue.result.shape
     op = next(op for op in region.ops if op.kind == "MatMul")
@@ -148,6 +131,6 @@ def _multiplied(
 
     panels = weights.panels
     rows_in = rows_in or Matrix(left, panels, rows_per_block(isa, panels, rows, 4 * panels.steps))
-    k = scope.kernel(output)
+    k = scope.kernel(epilogue.result.destination)
     multiply(k, rows_in, weights, epilogue)
     return [*weights.steps, k.finish(region.ops, family)]

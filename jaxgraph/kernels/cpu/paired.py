@@ -39,7 +39,7 @@ from jaxgraph.kernels.cpu.weights import Packed, Position, Runs
 
 # The largest result of a line in a tile, against what chance would give. Neighbouring rows are
 # often alike, so a column's few results are small together far more often than a row's are.
-_DWARFED_ROW, _DWARFED_COLUMN = 1 / 16, 1 / 512
+_DWARFED_ROW, _DWARFED_COLUMN = 1 / 4, 1 / 512
 _DOMINANT = 0.75  # one value's share of its line's squares
 _MIN_CYCLES = 150_000
 _SQUARES = 2.0**80  # a line's mean square is brought to 1 from this far off, either way
@@ -67,16 +67,20 @@ def paired_operands(
     shapes = (x for x in shapes if (x.rows + 2) * x.vectors + 4 <= isa.registers)
     tile = min(shapes, key=lambda x: cover_cycles(isa, x, rows, direct.columns, sides))
     panels = _Panels(direct.operands, Dot.F32, tile, isa.lanes)
-    guards = rows * panels.count * tile.vectors * 2
-    preparing = rows * (4 * panels.steps / isa.lanes + 20)
-    if not all(map(scope.is_constant, panels.operands)):
-        preparing += panels.nbytes / 5
-    own = cycles(isa, panels, rows) + panels.batch * (guards + preparing)
-    own = max(own, panels.batch * (panels.nbytes - direct.nbytes) / MEMORY_BYTES_PER_CYCLE * 2)
-    if own > 0.93 * cycles(isa, direct, rows) and not forced:
+    if _cycles(scope, panels, direct, rows) > 0.93 * cycles(isa, direct, rows) and not forced:
         return None
     block_rows = rows_per_block(isa, panels, rows, 4 * panels.steps)
     return _Rows(left, panels, block_rows), _Weights(scope, anchor, panels, Runs(panels.steps))
+
+
+def _cycles(scope: Scope, panels: Panels, direct: Panels, rows: int) -> float:
+    guards = rows * panels.count * panels.tile.vectors * 2
+    scaling = rows * (4 * panels.steps / panels.lanes + 20)
+    packing = 0 if all(map(scope.is_constant, panels.operands)) else panels.nbytes / 5
+    # Weights that were narrow now take twice as long to come from memory.
+    waiting = 2 * (panels.nbytes - direct.nbytes) / MEMORY_BYTES_PER_CYCLE
+    working = cycles(scope.isa, panels, rows) + panels.batch * (guards + scaling + packing)
+    return max(working, panels.batch * waiting)
 
 
 @dataclass(frozen=True)
@@ -135,20 +139,16 @@ class _Panels(Panels):
                 squares.value = fn.fma(x, x, squares.value)
                 peak.value = fn.at_least(peak.value, fn.absolute(x))
             terms = _measured(squares.value, peak.value, self.steps)
-            surplus = Variable(terms.surplus)
+            surplus, inverse = Variable(terms.surplus), _inverse(terms.size)
             for first, left in k.vectors(self.steps, 6):
-                assert not isinstance(left, Value)
                 places = [column + (first + n) * self.width for n in range(left or 6)]
-                scaled = [
-                    x.load() * (_inverse(terms.size) * _sign(n)) for n, x in enumerate(places)
-                ]
+                scaled = [x.load() * (inverse * _sign(n)) for n, x in enumerate(places)]
                 for place, value in zip(places, scaled, strict=True):
                     place.store(value)
                 for n in range(0, len(scaled) - 2, 3):
                     surplus.value = fn.fma(scaled[n], scaled[n + 1], surplus.value)
-            for place, term in zip(
-                self.terms(panel, vector), terms._replace(surplus=surplus.value), strict=True
-            ):
+            terms = terms._replace(surplus=surplus.value)
+            for place, term in zip(self.terms(panel, vector), terms, strict=True):
                 place.store(term)
 
 
@@ -172,7 +172,6 @@ class _Rows(Matrix):
     def _vectors(self, k: Kernel) -> Iterator[tuple[int, Index, int | None, int]]:
         """Three at a time: each one's turn, start and live lanes, and the three's steps from it."""
         for first, left in k.vectors(self._steps, 3 * k.lanes):
-            assert not isinstance(left, Value)
             for turn, (at, live) in enumerate(k.unrolled_vectors(left or 3 * k.lanes)):
                 yield turn, first + at, live, (left or 3 * k.lanes) - at
 
@@ -196,9 +195,8 @@ class _Rows(Matrix):
             steps = range(turn * k.lanes, (turn + 1) * k.lanes)
             leads = [step % 3 == 0 and n + 2 < left for n, step in enumerate(steps)]
             following = (source + start + 1).load(left - 1 if left <= k.lanes else None) * inverse
-            x = (source + start).load(live) * (
-                inverse * k.constant(list(map(_sign, steps)), "float")
-            )
+            signs = k.constant(list(map(_sign, steps)), "float")
+            x = (source + start).load(live) * (inverse * signs)
             (row + start).store(x, live)
             total = sums[turn].value
             sums[turn].value = k.select(k.constant(leads, "i1"), fn.fma(x, following, total), total)
@@ -211,10 +209,8 @@ def _add_pair(total: Value, a: Sequence[Value], b: Sequence[Value]) -> Value:
     k, three = total.k, f"{{{', '.join([total.type] * 3)}}}"
     text = "vaddps $4, $7, $1; vaddps $5, $6, $2; vfmadd231ps $1, $2, $0"
     operands = ", ".join(map(str, (total, *a, *b)))
-    results = k.emit(
-        three, f'call {three} asm sideeffect "{text}", "=v,=&v,=&v,0,v,v,v,v"({operands})'
-    )
-    return k.emit(total.type, f"extractvalue {results}, 0")
+    call = f'call {three} asm sideeffect "{text}", "=v,=&v,=&v,0,v,v,v,v"({operands})'
+    return k.emit(total.type, f"extractvalue {k.emit(three, call)}, 0")
 
 
 class _Tile(Tile):
@@ -234,7 +230,6 @@ class _Tile(Tile):
         for first in k.range(0, whole, 3):
             if ahead:
                 ahead.after(first).draw(3)
-
             rights = [functools.partial(vector_of, panel + (first + n) * width) for n in range(3)]
             columns = [(rights[0](j), rights[1](j)) for j in range(self.shape.vectors)]
             for row, sums in zip(rows, self.sums, strict=True):

@@ -49,6 +49,15 @@ class Product:
         right = self.right.broadcast((batch, old_rows // rows, columns, depth), (0, 2, 3))
         return Product(self.left.reshape(-1, rows, depth), right.reshape(-1, columns, depth))
 
+    def in_shares(self, count: int) -> "Product":
+        """A batch for each share of the depth. Their results add up to this one's."""
+
+        def cut(x: Expr) -> Expr:
+            shares = x.reshape(*x.shape[:2], count, -1).transpose(2, 0, 1, 3)
+            return shares.reshape(-1, *shares.shape[2:])
+
+        return Product(cut(self.left), cut(self.right))
+
 
 def float_dot(scope: Scope, op: Op) -> Dot:
     types = {tensor.dtype for tensor in op.inputs[:2]}
@@ -56,11 +65,6 @@ def float_dot(scope: Scope, op: Op) -> Dot:
         types == {DType.f32} and scope.graph.fpmath.mode in ("bf16", "any")
     )
     return Dot.BF16 if allowed and scope.isa.has_bf16_dot else Dot.F32
-
-
-def leaves_lanes_idle(isa: Isa, op: Op, columns: int) -> bool:
-    """Whether an f32 product has too few columns for a tile. XLA sums along the depth then."""
-    return op.inputs[0].dtype == DType.f32 and 4 * columns <= isa.lanes
 
 
 def with_bias(region: Region, op: Op, total: Expr) -> Expr:

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxgraph.graph import DType, Op, Order, Tensor
 from jaxgraph.kernels.cpu import folds
-from jaxgraph.kernels.cpu.elementwise import Target
 from jaxgraph.kernels.cpu.expr import Expr, hole
+from jaxgraph.kernels.cpu.finishing import Target
 from jaxgraph.kernels.cpu.image import as_output, as_pixels, sizes_of, window_of
 from jaxgraph.kernels.cpu.product import MIN_PRODUCTS, without_division
 from jaxgraph.kernels.cpu.region import Region, Scope
@@ -124,12 +124,12 @@ def _finish(
     result = region.result({op.outputs[0]: as_output(op, value)}, shape)[1]
     stencil, steps = Stencil(sources, taps, fold, without_division(result)), list(before)
     order = (0, 4, 1, 2, 3) if stencil.is_planar else ()
-    target = (
-        Target.by_way_of(scope, stencil.result, order) if stencil.turns else Target(stencil.result)
-    )
+    target = Target(stencil.result)
+    if stencil.turns:
+        target = Target.by_way_of(scope, stencil.result, order)
     stencil = replace(stencil, result=target.result)
     if len(sources) == 1 and (passes := _in_two_passes(scope, stencil, order)):
-        k, stencil = Target(passes[0].result).kernel(scope), passes[1]
+        k, stencil = scope.kernel(passes[0].result.destination), passes[1]
         write_stencil(k, passes[0])
         steps.append(k.finish([op], family))
     k = target.kernel(scope)
@@ -147,7 +147,5 @@ def _in_two_passes(scope: Scope, whole: Stencil, order: Order) -> tuple[Stencil,
         replace(whole, axes=(deep, tall, line), result=scope.store(hole(0, shape), between)),
         replace(whole, axes=(*planes, wide), sources=[scope.load(between)]),
     )
-    both, once = (
-        sum(stencil_cycles(x, scope.isa.lanes) for x in each) for each in (passes, [whole])
-    )
-    return passes if both + _SECOND_KERNEL_CYCLES < 0.8 * once else None
+    both = sum(stencil_cycles(each, scope.isa.lanes) for each in passes) + _SECOND_KERNEL_CYCLES
+    return passes if both < 0.8 * stencil_cycles(whole, scope.isa.lanes) else None

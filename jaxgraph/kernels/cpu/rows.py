@@ -108,7 +108,6 @@ def _reduce(
         return _reduce_block(k, together, evaluate, 0, length)
     totals = {x: Variable(k.lift(x.identity, k.floats)) for x in together}
     for first, size in k.vectors(length, block):
-        assert not isinstance(size, Value)
         for x, value in _reduce_block(k, together, evaluate, first, size or block).items():
             totals[x].value = x.of(totals[x].value, value)
     return {x: total.value for x, total in totals.items()}
@@ -120,7 +119,6 @@ def _reduce_block(
     count, width = min(_CHAINS, ceil_div(size, k.lanes)), _CHAINS * k.lanes
     chains = {x: [Variable(k.lift(x.identity, k.floats)) for _ in range(count)] for x in together}
     for start, left in k.vectors(size, width):
-        assert not isinstance(left, Value)
         for n, (at, live) in enumerate(k.unrolled_vectors(left or width)):
             for x in together:
                 value = evaluate(x.operand, start + (first + at), live)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from jaxgraph.graph import Op
 from jaxgraph.kernels.cpu import separable
 from jaxgraph.kernels.cpu.attention import attention
+from jaxgraph.kernels.cpu.concatenation import concatenation
 from jaxgraph.kernels.cpu.convolution import convolution
-from jaxgraph.kernels.cpu.elementwise import concatenation, elementwise
+from jaxgraph.kernels.cpu.elementwise import elementwise
 from jaxgraph.kernels.cpu.group_norm import group_norm
 from jaxgraph.kernels.cpu.matmul import gated, matmul
 from jaxgraph.kernels.cpu.reducing import MIN_ELEMENTS, reducing

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from jaxgraph.graph import Op, Tensor
 from jaxgraph.kernels.cpu.depthwise import Chain, Pointwise, large_enough, write_phases
-from jaxgraph.kernels.cpu.elementwise import Target
 from jaxgraph.kernels.cpu.expr import Expr, hole
+from jaxgraph.kernels.cpu.finishing import Target
 from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, Image, side_by_side
 from jaxgraph.kernels.cpu.layer import Layer
 from jaxgraph.kernels.cpu.panels import Panels
@@ -69,9 +69,8 @@ class _Matcher:
             self.steps += layer.steps
 
         middle, source = self.layers[expands], self.region.read(first.inputs[0])
-        image = Image.of(
-            middle.op, scope.load(middle.op.inputs[0]) if expands else source, middle.groups
-        )
+        under_window = scope.load(middle.op.inputs[0]) if expands else source
+        image = Image.of(middle.op, under_window, middle.groups)
         image = large_enough(replace(image, pixels=side_by_side(image.pixels, middle.channels)))
         if 4 * image.channels <= scope.isa.lanes and image.pixels.stride(-1) != 1:
             raise Declined("XLA is faster on a few separate planes")

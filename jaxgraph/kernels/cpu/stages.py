@@ -34,7 +34,7 @@ def direction(result: Expr) -> tuple[Shape, bool] | None:
 
 
 def write(scope: Scope, results: Sequence[Expr]) -> Kernel:
-    k = scope.kernel(*dict.fromkeys(result.args[1].payload for result in results))
+    k = scope.kernel(*dict.fromkeys(result.destination for result in results))
     parts = defaultdict(list)
     for result in results:
         parts[direction(result)].append(result)

@@ -193,7 +193,6 @@ class _Writer:
     def _write_pixel(self, pixel: Sequence[Index]) -> None:
         k, width = self.k, _CHANNEL_VECTORS * self.k.lanes
         for first, left in k.vectors(self.stencil.result.shape[-1], width):
-            assert not isinstance(left, Value)
             vectors = k.unrolled_vectors(left or width)
             self._write_vectors([([*pixel, first + at], Lanes(-1, n)) for at, n in vectors])
 

@@ -5,8 +5,8 @@ import math
 from jaxgraph.graph import DType, Op
 from jaxgraph.kernels.cpu import narrow_gradient
 from jaxgraph.kernels.cpu.band import Band
-from jaxgraph.kernels.cpu.elementwise import adding_shares
 from jaxgraph.kernels.cpu.expr import Expr, hole
+from jaxgraph.kernels.cpu.finishing import adding_shares
 from jaxgraph.kernels.cpu.gemm import Epilogue, my_share
 from jaxgraph.kernels.cpu.image import Image, as_pixels, as_taps, window_of
 from jaxgraph.kernels.cpu.ir import Index, ceil_div, round_up
