@@ -76,16 +76,21 @@ def test_interpolation(rng):
 
 @needs_kernels
 @pytest.mark.parametrize("layout", ["NXC", "NCX"])
-def test_ties_and_non_finite_values_go_where_the_reference_sends_them(layout):
+@pytest.mark.parametrize(("size", "rarity"), [(3, 0.01), (7, 0.003)])
+def test_ties_and_non_finite_values_go_where_the_reference_sends_them(layout, size, rarity):
     b, rng = Builder(), np.random.default_rng(0)
-    attrs = {"kernel": [3, 3], "pads_begin": [1, 1], "pads_end": [1, 1], "data_format": layout}
+    attrs = dict.fromkeys(("pads_begin", "pads_end"), [size // 2] * 2)
+    attrs |= {"kernel": [size, size], "data_format": layout}
     x, dy = b.input("x", [1, 20, 20, 20]), b.input("dy", [1, 20, 20, 20])
     graph = b.build(
         b.op("MaxPool", x, **attrs),
         b.op("MaxPoolBackward", x, dy, **attrs),
         b.op("AvgPool", x, exclude_pad=True, **attrs),
     )
-    values, shares = [-np.inf, -2, 1, np.inf, np.nan], [0.8, 0.1, 0.08, 0.01, 0.01]
+    values, shares = (
+        [-np.inf, -2, 1, np.inf, np.nan],
+        np.array([1 / rarity - 20, 10, 8, 1, 1]) * rarity,
+    )
     inputs = {
         x.id: rng.choice(values, x.shape, p=shares).astype("f4"),
         dy.id: rng.integers(1, 9, x.shape).astype("f4"),

@@ -1,6 +1,6 @@
 """Match softmax, norms and reductions with their elementwise neighbours."""
 
-from collections import defaultdict
+import math
 
 from jaxgraph.graph import Op, Tensor
 from jaxgraph.kernels.cpu import stages
@@ -32,17 +32,25 @@ def reducing(scope: Scope, op: Op) -> list[Step]:
         return result
 
     results = [region.follow({op.outputs[0]: main}, stored), *map(stored, op.outputs[1:], others)]
-    # Results whose reductions run the same way share their passes.
-    parts = defaultdict(list)
-    for result in results:
-        parts[stages.direction(result)].append(result)
+    operand = reductions(results)[0].operand
+    results = [x if x.holes() else _arranged_as(operand, x) for x in results]
     steps, last = [], []
-    for part in parts.values():
+    for part in stages.grouped(results).values():
         if stages.are_needed(scope.isa, part):
             before, part = stages.split(scope, op, part)
             steps += before
         last += part
     return region.claim(*steps, stages.write(scope, last).finish(region.ops, "rows"))
+
+
+def _arranged_as(operand: Expr, result: Expr) -> Expr:
+    """`result` with its elements where `operand` has them, so that both take one trip."""
+    view, place = operand.largest_view, result.args[1].view
+    if not (view and place and view.elements == place.elements == math.prod(operand.shape)):
+        return result
+    ranked = sorted(view.runs, key=lambda run: -run[1])
+    in_memory = result.arranged_like(place, (-1,)).reshape(*(size for size, _ in ranked))
+    return in_memory.transpose(*map(ranked.index, view.runs)).reshape(*operand.shape)
 
 
 def _reads_own_row(root: Expr) -> bool:

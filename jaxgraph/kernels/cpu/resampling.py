@@ -7,7 +7,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from jaxgraph.graph import DType, Op, Order, Tensor
+from jaxgraph.graph import DType, Op, Order, Shape, Tensor
 from jaxgraph.kernels.cpu import folds
 from jaxgraph.kernels.cpu.expr import Expr, hole
 from jaxgraph.kernels.cpu.finishing import Target
@@ -20,6 +20,7 @@ from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops.interpolate import sources_along
 
+_PLANAR = 0, 4, 1, 2, 3  # the memory order of pixels with the channels outermost
 _SECOND_KERNEL_CYCLES = 20_000
 _CHEAP_NODES = 6  # an input that takes more is not computed again for each tap
 
@@ -32,20 +33,38 @@ def max_pool(scope: Scope, op: Op) -> list[Step]:
 
 
 def max_pool_gradient(scope: Scope, op: Op) -> list[Step]:
-    """One kernel notes the tap at each window's maximum; a second sends the gradient there."""
+    """One kernel notes the tap at each window's maximum; a second sends the gradient there.
+
+    Windows that overlap much take two passes: along the lines, and then down their maxima.
+    """
     (x, dy), kernel = op.inputs, window_of(op).kernel
-    taps = [
+    deep, tall, wide = (
         replace(axis, weights=axis.weights * np.arange(kernel[n]) * math.prod(kernel[n + 1 :]))
         for n, axis in enumerate(_window_taps(op, x, dy))
-    ]
+    )
+    passes, down, across = [[deep, tall, wide]], deep.live.sum() * tall.live.sum(), wide.live.sum()
+    if down * across > 3 * (deep.size * tall.size * across + down * wide.outputs):
+        *planes, line = (Taps.identity(n, 0) for n in (deep.size, tall.size, wide.outputs))
+        passes = [[*planes, wide], [deep, tall, line]]
+    source, gradient = (_pixels(op, scope.load(t)) for t in (x, dy))
+    order, steps = _PLANAR if source.stride(-1) != 1 else (), []
+
+    def folded(fold: folds.Fold, taps: Sequence[Taps], dtype: DType, *sources: Expr) -> Expr:
+        shape = _shape(sources[0], taps)
+        tensor = scope.fresh(dtype, *shape, order=order)
+        k = scope.kernel(tensor)
+        write_stencil(k, Stencil(sources, taps, fold, scope.store(hole(0, shape), tensor)))
+        steps.append(k.finish([op], "pool"))
+        return scope.load(tensor)
+
     exact = DType.bf16 if math.prod(kernel) <= 256 else DType.f32
-    chosen = scope.fresh(exact, *dy.shape, order=scope.orders[x.id])
-    note = _pixels(op, scope.store(hole(0, dy.shape), chosen))
-    k = scope.kernel(chosen)
-    write_stencil(k, Stencil([_pixels(op, scope.load(x))], taps, folds.TAP_OF_MAXIMUM, note))
-    sources = [_pixels(op, scope.load(t)) for t in (chosen, dy)]
-    backwards, noting = [axis.transposed() for axis in taps], [k.finish([op], "pool")]
-    return _finish(Region(scope, op), op, sources, backwards, folds.SUM_WHERE_TAP, before=noting)
+    chosen = folded(folds.TAP_OF_MAXIMUM, passes[0], exact, source)
+    for taps in passes[1:]:
+        maxima = folded(folds.MAXIMUM, passes[0], DType.f32, source)
+        rows = folded(folds.TAP_OF_MAXIMUM, taps, exact, maxima)
+        gradient = folded(folds.SUM_WHERE_TAP, _backwards(taps), DType.f32, rows, gradient)
+    region, taps = Region(scope, op), _backwards(passes[0])
+    return _finish(region, op, [chosen, gradient], taps, folds.SUM_WHERE_TAP, before=steps)
 
 
 def weighted_sums(scope: Scope, op: Op) -> list[Step]:
@@ -53,7 +72,7 @@ def weighted_sums(scope: Scope, op: Op) -> list[Step]:
     backward, source = op.kind.endswith("Backward"), op.inputs[op.kind == "InterpolateBackward"]
     ends = (op.outputs[0], source) if backward else (source, op.outputs[0])
     taps = (_averaging_taps if "Pool" in op.kind else _interpolating_taps)(op, *ends)
-    taps = [axis.transposed() for axis in taps] if backward else taps
+    taps = _backwards(taps) if backward else taps
     region, pixels = _read(scope, op, source, taps)
     return _finish(region, op, [pixels], taps, folds.WEIGHTED_SUM)
 
@@ -94,6 +113,14 @@ def _sizes(op: Op, source: Tensor, target: Tensor) -> list[tuple[int, int]]:
     return list(zip(sizes_of(op, source.shape), sizes_of(op, target.shape), strict=True))
 
 
+def _backwards(taps: Sequence[Taps]) -> list[Taps]:
+    return [axis.transposed() for axis in taps]
+
+
+def _shape(source: Expr, taps: Sequence[Taps]) -> Shape:
+    return source.shape[0], *(axis.outputs for axis in taps), source.shape[-1]
+
+
 def _pixels(op: Op, data: Expr) -> Expr:
     pixels = as_pixels(op, data, 1)
     return pixels.reshape(*pixels.shape[1:])
@@ -118,12 +145,12 @@ def _finish(
     before: Sequence[Step] = (),
 ) -> list[Step]:
     scope, family = region.scope, "pool" if "Pool" in op.kind else "interpolate"
-    shape = sources[0].shape[0], *(axis.outputs for axis in taps), sources[0].shape[-1]
+    shape = _shape(sources[0], taps)
     value = hole(0, (1, math.prod(shape[:-1]), shape[-1]))
     value = value if lowest is None else value.apply("at_least", lowest)
     result = region.result({op.outputs[0]: as_output(op, value)}, shape)[1]
     stencil, steps = Stencil(sources, taps, fold, without_division(result)), list(before)
-    order = (0, 4, 1, 2, 3) if stencil.is_planar else ()
+    order = _PLANAR if stencil.is_planar else ()
     target = Target(stencil.result)
     if stencil.turns:
         target = Target.by_way_of(scope, stencil.result, order)

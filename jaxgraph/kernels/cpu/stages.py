@@ -21,24 +21,30 @@ from jaxgraph.kernels.cpu.rows import write_rows
 from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.step import Step
 
+_Direction = tuple[Shape, bool]  # what is reduced, and whether memory runs along its rows
+
 _WIDE = 64  # vectors of neighbouring columns that each thread needs, to stream well
 _MIN_STEPS = 64  # in a piece of a column
 
 
-def direction(result: Expr) -> tuple[Shape, bool] | None:
-    """The shape that it reduces, and whether memory runs along the rows of that."""
-    for operand in (reduction.operand for reduction in reductions([result])):
+def _direction(results: Sequence[Expr]) -> _Direction | None:
+    for operand in (reduction.operand for reduction in reductions(results)):
         view = operand.largest_view
         return operand.shape, view is None or view.inner_stride(1) == 1 or not view.varies(0)
     return None
 
 
+def grouped(results: Sequence[Expr]) -> dict[_Direction | None, list[Expr]]:
+    """Those whose reductions run the same way share their passes. One with none may join them."""
+    ways, parts = [_direction([result]) for result in results], defaultdict(list)
+    for result, way in zip(results, ways, strict=True):
+        parts[way or next((x for x in ways if x and x[0] == result.shape), None)].append(result)
+    return parts
+
+
 def write(scope: Scope, results: Sequence[Expr]) -> Kernel:
     k = scope.kernel(*dict.fromkeys(result.destination for result in results))
-    parts = defaultdict(list)
-    for result in results:
-        parts[direction(result)].append(result)
-    for way, part in parts.items():
+    for way, part in grouped(results).items():
         if way is None:
             for result in part:
                 write_elementwise(k, result, however_slow=True)
@@ -60,7 +66,7 @@ def _are_contiguous(results: Sequence[Expr], along_rows: bool, lanes: int) -> bo
 
 def are_needed(isa: Isa, results: Sequence[Expr]) -> bool:
     """Whether rows are broken into ragged runs, or are too few to share among the threads."""
-    way = direction(results[0])
+    way = _direction(results)
     if way is None or math.prod(way[0]) < MIN_ELEMENTS:
         return False
     (count, length), along_rows = way
@@ -86,7 +92,7 @@ def split(scope: Scope, op: Op, results: Sequence[Expr]) -> tuple[list[Step], li
 
 class _Stages:
     def __init__(self, scope: Scope, op: Op, results: Sequence[Expr]) -> None:
-        self.scope, self.op, way = scope, op, direction(results[0])
+        self.scope, self.op, way = scope, op, _direction(results)
         view = reductions(results)[0].operand.largest_view
         assert way and view
         (self.count, self.length), along_rows = way
