@@ -31,6 +31,7 @@ _TEXT_OR_NON_FINITE = re.compile(
     r'(?P<word>-?\bnan\b|\binf\b)|(?:"(?:[^"\\]++|\\.)*+"?|(?!-?\bnan\b|\binf\b)[in-]|[^"in-]++)++',
     re.DOTALL,
 )
+_OP_OUTPUTS = re.compile(r'"outputs"\s*+:\s*+\[')  # once in each op, and never in a result file
 _JSON_SPELLING = {"inf": "Infinity", "nan": "NaN", "-nan": "NaN"}
 _TYPE_NAMES = {dict: "an object", list: "a list", str: "a string", int: "an integer"}
 _PARTITIONING_NOTES = ("partition_id", "backend")
@@ -49,6 +50,7 @@ def decode(data: bytes) -> Any:
         raise GraphError(f"the file is over the limit of {MAX_JSON_VALUES:,} JSON values")
     try:
         text = data.decode(json.detect_encoding(data))
+        _require_few_ops(len(_OP_OUTPUTS.findall(text)))  # parsing too many takes several seconds
         return json.loads(_respelt(text), strict=False)
     except UnicodeDecodeError as error:
         raise GraphError(
@@ -58,6 +60,11 @@ def decode(data: bytes) -> Any:
         raise GraphError(f"not valid JSON: {error}") from None
     except RecursionError:
         raise GraphError("the JSON is nested too deeply to be a graph") from None
+
+
+def _require_few_ops(count: int) -> None:
+    if count > MAX_OPS:
+        raise GraphError(f"the graph has {count:,} ops; the limit is {MAX_OPS:,}")
 
 
 def _respelt(text: str) -> str:
@@ -78,8 +85,7 @@ def from_dict(document: Any) -> Graph:
     if not isinstance(document, dict) or "graph" not in document:
         raise GraphError('not a oneDNN graph: expected an object with a "graph" list of ops')
     entries = _field(document, "graph", list)
-    if len(entries) > MAX_OPS:
-        raise GraphError(f"the graph has {len(entries):,} ops; the limit is {MAX_OPS:,}")
+    _require_few_ops(len(entries))
 
     output_ports = _integers(document, "output_ports", [])
     ops, keep, wildcards = [], set(output_ports), 0

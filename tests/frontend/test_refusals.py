@@ -96,6 +96,8 @@ def test_bad_source(tmp_path):
 def test_limits(monkeypatch):
     with pytest.raises(GraphError, match="the limit is 100,000"):
         load({"graph": [None] * (limits.MAX_OPS + 1)})
+    with pytest.raises(GraphError, match="the limit is 100,000"):  # before it is parsed
+        deserialize.decode(b'{"outputs": [' * (limits.MAX_OPS + 1))
     monkeypatch.setattr(deserialize, "MAX_FILE_BYTES", 100)
     with pytest.raises(GraphError, match="over the limit"):
         load("op/f32/add")
