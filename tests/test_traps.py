@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxgraph import compiler
+from jaxgraph.driver.check import check
 from jaxgraph.frontend import Builder
 from jaxgraph.graph import DType
 
@@ -208,3 +209,11 @@ def test_infinity_stays_inside_its_windows(run, size):
     covered = np.zeros(size, bool)
     covered[0, 3:6, 4:7] = True
     assert_array_equal(~np.isfinite(y), covered)
+
+
+def test_a_bf16_product_of_a_convolution_that_xla_transposes():
+    b = Builder("bf16")
+    x, w = b.input("x", [2, 48, 70]), b.input("w", [48, 48, 3])
+    y = b.op("Convolution", x, w, data_format="NCX", weights_format="OIX")
+    graph = b.build(y @ b.input("m", [2, 68, 40]))
+    assert check(graph, kernels="xla").status == "PASSED"

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -58,6 +59,9 @@ def _product(a: Array, b: Array, precision: lax.Precision) -> Array:
     if b.ndim > 2:
         rank = max(a.ndim, b.ndim)
         a, b = lax.broadcast_to_rank(a, rank), lax.broadcast_to_rank(b, rank)
+    if a.dtype == DType.bf16.numpy and jax.__version_info__ < (0, 12):
+        # XLA would fold a late transpose into the product, which then has no bf16 kernel to run.
+        a = lax.optimization_barrier(a)
     return jnp.matmul(a, b, precision=precision, preferred_element_type=np.float32)
 
 

@@ -167,6 +167,8 @@ def _finish(
 def _in_two_passes(scope: Scope, whole: Stencil, order: Order) -> tuple[Stencil, Stencil] | None:
     """Down the columns and then along the lines, if that is faster, as it is for a large window."""
     (deep, tall, wide), (images, *_, channels) = whole.axes, whole.result.shape
+    if deep.inputs.shape[1] == tall.inputs.shape[1] == 1:
+        return None
     shape = images, deep.outputs, tall.outputs, wide.size, channels
     between = scope.fresh(DType.f32, *shape, order=order)
     *planes, line = (Taps.identity(size, whole.fold.neutral) for size in shape[1:4])
