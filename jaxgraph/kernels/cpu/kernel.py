@@ -100,9 +100,10 @@ class Kernel(Function):
     def stream_if_large(self, exprs: Sequence[Expr]) -> None:
         """Let stores bypass the caches, if the kernel's own traffic would push them out anyway."""
         sources = {x.payload for expr in exprs for x in expr.nodes() if x.op in ("load", "place")}
-        self._streaming = (
-            sum(x.nbytes for x in sources if isinstance(x, Tensor)) > 1.5 * self.isa.l3
-        )
+        is_large = sum(x.nbytes for x in sources if isinstance(x, Tensor)) > 1.5 * self.isa.l3
+        # Short ragged rows would mix both kinds of store in each page, which is slower than either.
+        rows = (expr.shape[-1] for expr in exprs)
+        self._streaming = is_large and all(n % self.lanes == 0 or n > 64 * self.lanes for n in rows)
 
     def evaluate(
         self,
