@@ -19,6 +19,7 @@ from jaxgraph.kernels.cpu.staging import extent
 _CHAINS = 4  # independent partial results, to hide an instruction's latency
 _MIN_BLOCK = 1 << 14  # longer rows are summed a block at a time, or their sums would drift
 
+_Known = dict[Hashable, Value]
 _Evaluate = Callable[[Expr, Index, Count], Value]
 
 
@@ -40,9 +41,10 @@ def write_rows(k: Kernel, results: Sequence[Expr]) -> None:
             block.reduce(together)
         block.settle(wide)
         for row in k.range(block.rows):
+            evaluate = block.evaluator(row)
             for column, live in k.vectors(columns):
                 for result in wide:
-                    block.evaluate(row, result, column, live)
+                    evaluate(result, column, live)
         for result in results:
             if result not in wide:
                 block.for_all_rows(result)
@@ -58,7 +60,7 @@ class _Block:
         self.pitch = round_up(roots[0][0].shape[1], k.lanes)
         self.kept = {x: k.scratch(DType.f32, height * self.pitch) for x in _worth_keeping(roots)}
         self.ready: set[Expr] = set()  # kept by an earlier pass
-        self.reduced: dict[Hashable, Value] = {}  # a lane for each row
+        self.reduced: _Known = {}  # a lane for each row
         self.settled: dict[Expr, Pointer] = {}  # the same
 
     def for_all_rows(self, expr: Expr) -> Value:
@@ -75,7 +77,7 @@ class _Block:
         self.settle(operands)
         squares = {x: k.scratch(DType.f32, self.height * k.lanes) for x in together}
         for row in k.range(self.rows):
-            for x, value in _reduce(k, together, functools.partial(self.evaluate, row)).items():
+            for x, value in _reduce(k, together, self.evaluator(row)).items():
                 (squares[x] + row * k.lanes).store(value)
         for x, square in squares.items():
             vectors = [(square + row * k.lanes).load() for row in range(self.height)]
@@ -84,9 +86,13 @@ class _Block:
             )
         self.ready |= self.kept.keys() & {x for operand in operands for x in operand.nodes()}
 
-    def evaluate(self, row: Index, root: Expr, column: Index, live: Count) -> Value:
-        k, index, lanes = self.k, [self.first + row, column], Lanes(1, live)
-        known: dict[Hashable, Value] = {x: (at + row).splat() for x, at in self.settled.items()}
+    def evaluator(self, row: Index) -> _Evaluate:
+        """The row's own values are loaded here, since LLVM cannot move them past any store."""
+        own: _Known = {x: (at + row).splat() for x, at in self.settled.items()}
+        return functools.partial(self._evaluate, row, own)
+
+    def _evaluate(self, row: Index, own: _Known, root: Expr, column: Index, live: Count) -> Value:
+        k, index, lanes, known = self.k, [self.first + row, column], Lanes(1, live), dict(own)
         for x in (x for x in root.nodes(self.ready) if x in self.kept):
             place = self.kept[x] + (row * self.pitch + column)
             known[x] = place.load() if x in self.ready else k.evaluate(x, index, lanes, known)
