@@ -2,6 +2,7 @@ import math
 
 from kernel_harness import assert_kernel, ragged, seeded
 
+from jaxgraph.driver.check import check
 from jaxgraph.frontend import Builder
 
 FLOATS = ["f32", "f32", "bf16", "f16"]
@@ -123,3 +124,9 @@ def test_reductions_across_an_outer_axis(rng):
         ]
     )()
     assert_kernel(b.build(*results), "rows")
+
+
+def test_a_reduction_whose_only_reader_ignores_its_values():
+    b = Builder()
+    index = b.op("GenIndex", b.op("SoftMax", b.input("x", [40, 50]), axis=1), axis=1)
+    assert check(b.build(index)).status == "PASSED"

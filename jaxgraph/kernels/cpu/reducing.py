@@ -31,7 +31,12 @@ def reducing(scope: Scope, op: Op) -> list[Step]:
             raise Declined("its reductions run along different axes")
         return result
 
-    results = [region.follow({op.outputs[0]: main}, stored), *map(stored, op.outputs[1:], others)]
+    def ending(tensor: Tensor, value: Expr) -> Expr:
+        if main.holes() and not value.holes():
+            raise Declined("its result is unused")
+        return stored(tensor, value)
+
+    results = [region.follow({op.outputs[0]: main}, ending), *map(stored, op.outputs[1:], others)]
     operand = reductions(results)[0].operand
     results = [x if x.holes() else _arranged_as(operand, x) for x in results]
     steps, last = [], []
