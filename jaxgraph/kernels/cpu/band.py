@@ -121,7 +121,7 @@ def stage_row(
     low = k.min(k.max(0 - column, 0), columns)
     high = k.max(k.min(width - column, columns), low)
     if dot is Dot.F32:
-        blank = k.lift(image.padding, k.floats)
+        blank = k.lift(0.0, k.floats)
     else:
         blank = k.lift(image.padding * 0x01010101, k.integers)  # in each byte
 

@@ -19,7 +19,7 @@ class Image:
     pixels: Expr
     window: Window
     positions: tuple[int, ...]  # of the window, along each spatial axis
-    padding: float = 0
+    padding: int = 0  # the byte that stands for zero, among int8 codes
 
     @staticmethod
     def of(op: Op, source: Expr, groups: int = 1) -> "Image":

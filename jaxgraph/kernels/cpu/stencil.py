@@ -145,12 +145,10 @@ class _Axis:
         k, groups = self.k, self.groups
         base, pattern = self._number(groups.bases, group), self._number(groups.patterns, group)
         count = self._number(groups.counts, pattern)
+        fewest = int(groups.counts.min())
         for tap in range(groups.counts.max()) if unrolled else k.range(count):
-            entry, is_sure = (
-                pattern * self.most + tap,
-                not unrolled or tap < int(groups.counts.min()),
-            )
-            with nullcontext() if is_sure else k.when(tap < count):
+            entry = pattern * self.most + tap
+            with k.when(tap < count) if unrolled and tap >= fewest else nullcontext():
                 start, at = base + self._number(groups.shifts, entry), entry * self.width
                 weights = self._table(groups.weights, DType.f32) + at
                 if self.width == 1:

@@ -111,7 +111,7 @@ def _apply(name: str, args: Sequence[Expr], params: Mapping[str, Any], result: A
             params.get("dimension", params.get("axis")) == len(shape) - 1
             and shape[-1] == len(args) <= 4
         ):
-            return stacked(args, shape)
+            return _stacked(args, shape)
         case "round":
             rounding = "round_even" if params["rounding_method"] else "round_away"
             return _elementwise(rounding, [x], kind)
@@ -146,7 +146,7 @@ def _iota(shape: Shape, axis: int, kind: Kind = "int") -> Expr:
     return node("iota", kind, shape, view=View.dense((shape[axis],)).broadcast(shape, [axis]))
 
 
-def stacked(parts: Sequence[Expr], shape: Shape) -> Expr:
+def _stacked(parts: Sequence[Expr], shape: Shape) -> Expr:
     """Along a new last axis. Each lane computes every part and picks one."""
     result, *others = (part.reshape(*shape[:-1], 1).broadcast(shape) for part in parts)
     for n, part in enumerate(others, 1):
