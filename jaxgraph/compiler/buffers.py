@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -36,6 +37,13 @@ def private_copy(array: Any, device: Device) -> jax.Array:
     copy[...] = array
     placed: jax.Array = jax.device_put(copy, device)
     return placed
+
+
+def poisoned(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """What a right result is unlikely to hold: NaN, True, or an integer such as 0x5A5A5A5A."""
+    if jax.dtypes.issubdtype(dtype, np.integer):
+        return np.full(shape, 0x5A5A5A5A >> (32 - ml_dtypes.iinfo(dtype).bits), dtype)
+    return np.full(shape, np.nan, dtype)
 
 
 @functools.cache

@@ -215,6 +215,17 @@ class Bound:
                 values[tensor_id].block_until_ready()
             self._ran = True
 
+    def poison(self) -> None:
+        """Spoil the buffers that the next call writes, so that a store that it omits shows."""
+        with self._lock:
+            for partition in self.executable.partitions:
+                for tensor in partition.outputs:
+                    spec = partition.spec(tensor)
+                    spoilt = jax.device_put(buffers.poisoned(spec.shape, spec.dtype), spec.sharding)
+                    # Only memory that XLA owns is overwritten in place.
+                    self._values[tensor.id] = spoilt.copy().block_until_ready()
+            self._ran = False
+
     def outputs(self) -> Results:
         """Copies of the last run's results, in logical shape."""
         if not self._ran:

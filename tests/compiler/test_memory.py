@@ -11,6 +11,7 @@ from layer import WEIGHTS, assert_close, assert_dense, dense, noise
 import jaxgraph
 from jaxgraph import Builder
 from jaxgraph.compiler import aligned_empty, buffers
+from jaxgraph.graph import DType
 from jaxgraph.kernels.cpu.isa import host
 
 SIZE = 1 << 16
@@ -96,6 +97,21 @@ def test_bind_keeps_the_declared_memory_order_and_its_buffers():
     assert_close(bound._values[x.id], values.transpose(2, 0, 1))
     assert_close(bound._values[y.id], np.abs(values).transpose(1, 2, 0))
     assert_close(bound.outputs()[y.id], np.abs(values))
+
+
+@pytest.mark.parametrize("dtype", list(DType))
+def test_the_next_bound_call_writes_over_poison(dtype):
+    b = Builder(dtype)
+    x = b.input("x", [4, 6], order=[1, 0])
+    y = b.reorder(x, [0, 1])
+    zeros = np.zeros((4, 6), dtype.numpy)
+    bound = jaxgraph.compile(b.build(y)).bind({x: zeros})
+    bound()
+    bound.poison()
+    place, spoilt = bound._values[y.id].unsafe_buffer_pointer(), bound._values[y.id].copy()
+    assert (np.isnan(spoilt) if dtype.is_float else np.asarray(spoilt) != 0).all()
+    assert np.array_equal(bound.outputs()[y.id], zeros)
+    assert bound._values[y.id].unsafe_buffer_pointer() == place
 
 
 @pytest.mark.parametrize("policy", ["fusion", "debug"])
