@@ -1,4 +1,4 @@
-"""Set two result files side by side. Exit with 1 if a case got slower, or stopped passing.
+"""Set two result files side by side. Exit with 1 if a case got slower, stopped passing or is gone.
 
 `jaxgraph bench --json FILE` writes them.
 """
@@ -12,7 +12,7 @@ from jaxgraph.driver.regression import Outcome, compare_results, environment_cha
 from jaxgraph.graph import GraphError
 from jaxgraph.report.changes import print_changes
 from jaxgraph.report.result_reader import read_results
-from jaxgraph.report.text import make_console
+from jaxgraph.report.text import counted, make_console
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +30,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=("fused", "unfused", "xla"),
         default="fused",
         help="the program to compare (fused)",
+    )
+    parser.add_argument(
+        "--allow-missing",
+        action="store_true",
+        help="do not fail if NEW.json lacks cases or times that OLD.json has",
     )
 
 
@@ -49,4 +54,7 @@ def run(args: argparse.Namespace) -> int:
             hint="cases pair up by name, so run the same command from the same folder",
         )
     print_changes(make_console(sys.stdout), changes, environment_changes(old, new), args.threshold)
+    if not args.allow_missing and (missing := sum(change.is_missing for change in changes)):
+        print(f"FAILED: {counted(missing, 'case')} gone or no longer timed; see --allow-missing")
+        return FAILED
     return FAILED if any(change.is_regression for change in changes) else 0

@@ -39,7 +39,9 @@ class Outcome(StrEnum):
     FASTER = "faster"
     FIXED = "fixed"
     UNCHANGED = "unchanged"
+    NOISY = "within noise"  # the medians differ by more than the threshold, which proves nothing
     UNTIMED = "not timed"
+    NO_LONGER_TIMED = "no longer timed"
     REMOVED = "only in old"
     ADDED = "only in new"
 
@@ -51,11 +53,16 @@ class Change:
     new: Entry | None
     outcome: Outcome
     time: Ratio | None = None  # new over old
-    noisy: bool = False  # the medians differ by more than the threshold, but the best rounds do not
+    doubt: str = ""  # why the change counts as noise
 
     @property
     def is_regression(self) -> bool:
         return self.outcome in (Outcome.SLOWER, Outcome.BROKEN)
+
+    @property
+    def is_missing(self) -> bool:
+        """The new file lacks the case, or its time, and so could hide a regression."""
+        return self.outcome in (Outcome.REMOVED, Outcome.NO_LONGER_TIMED)
 
 
 def compare_results(old: Results, new: Results, threshold: float) -> list[Change]:
@@ -90,16 +97,27 @@ def _change(case: str, old: Entry | None, new: Entry | None, threshold: float) -
         return Change(case, old, new, Outcome.BROKEN if old.status in _SOUND else Outcome.FIXED)
     before, after = _rounds(old), _rounds(new)
     if not before or not after:
-        return Change(case, old, new, Outcome.UNTIMED)
+        return Change(case, old, new, Outcome.NO_LONGER_TIMED if before else Outcome.UNTIMED)
     time = ratio(after, before, paired=False)
     if 1 / (1 + threshold) <= time.value <= 1 + threshold:
         return Change(case, old, new, Outcome.UNCHANGED, time)
-    slower = time.value > 1
+    if doubt := _doubt(time, min(after) / min(before), threshold):
+        return Change(case, old, new, Outcome.NOISY, time, doubt)
+    return Change(case, old, new, Outcome.SLOWER if time.value > 1 else Outcome.FASTER, time)
+
+
+def _doubt(time: Ratio, best_rounds: float, threshold: float) -> str:
+    """Why a change in the median may be noise. Both ratios are new over old."""
+    if time.interval is None:
+        return ""
+    low, high = time.interval
+    if low <= 1 <= high:
+        return "the medians differ, but the interval includes no change"
     # A busy machine slows most rounds but seldom all. A change in the code moves the best one too.
-    best = min(after) / min(before) if slower else min(before) / min(after)
-    if time.interval and best <= 1 + max(threshold, NOISE_FLOOR):
-        return Change(case, old, new, Outcome.UNCHANGED, time, noisy=True)
-    return Change(case, old, new, Outcome.SLOWER if slower else Outcome.FASTER, time)
+    moved = best_rounds if time.value > 1 else 1 / best_rounds
+    if moved <= 1 + max(threshold, NOISE_FLOOR):
+        return "the medians differ, but the best rounds do not"
+    return ""
 
 
 def _rounds(entry: Entry) -> list[float]:

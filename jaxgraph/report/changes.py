@@ -92,7 +92,7 @@ def _remarks(change: Change) -> Iterator[str]:
         yield f"{old.status} -> {new.status}"
     if old.impl and new.impl and old.impl != new.impl:
         yield f"{old.impl} -> {new.impl}"
-    if change.noisy:
-        yield "the medians differ, but the best rounds do not; time it on a quieter machine"
+    if change.doubt:
+        yield f"{change.doubt}; time it for longer, or on a quieter machine"
     if change.time and change.time.interval is None:
         yield "too few rounds for an interval, so the medians alone decide"

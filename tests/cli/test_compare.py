@@ -54,6 +54,20 @@ def test_a_machine_that_was_busy_for_most_rounds_is_no_slowdown(compare):
     assert "the best rounds do not" in outcome.out
 
 
+@pytest.mark.parametrize("factor", [1.15, 1 / 1.15])
+def test_there_is_no_verdict_where_the_interval_includes_no_change(compare, factor):
+    noisy = np.linspace(1, 2, 9).tolist()
+    outcome = compare([record(noisy)], [record(noisy, factor)])
+    assert outcome.code == 0 and outcome.lines[-1].endswith("1 within noise")
+    assert "the interval includes no change" in outcome.out
+
+
+def test_noise_does_not_hide_a_large_slowdown(compare):
+    noisy = np.linspace(1, 2, 9).tolist()
+    outcome = compare([record(noisy)], [record(noisy, 1.8)])
+    assert outcome.code == 1 and outcome.lines[-1].endswith("1 slower")
+
+
 def test_seeded_noise_is_never_flagged_and_a_fifth_more_always_is():
     rng = np.random.default_rng(0)
 
@@ -85,13 +99,30 @@ def test_it_shows_kernels_memory_error_and_the_environment(compare):
         assert change in outcome.lines[3]
 
 
-def test_a_case_that_stops_passing_fails_and_unpaired_ones_do_not(compare):
+def test_a_case_that_stops_passing_fails_and_a_new_one_does_not(compare):
     failed = {"case": "net", "status": "FAILED"}
     assert compare([record()], [failed]).code == 1
     assert compare([failed], [record()]).code == 0
-    outcome = compare([record(name="a"), record()], [record(), record(name="b")])
+    outcome = compare([record()], [record(), record(name="b")])
     assert outcome.code == 0
-    assert outcome.lines[-1].endswith("1 unchanged, 1 only in old, 1 only in new")
+    assert outcome.lines[-1].endswith("1 unchanged, 1 only in new")
+
+
+@pytest.mark.parametrize(
+    ("name", "rest", "verdict"),
+    [
+        ("other", [], "only in old"),
+        ("net", [], "only in old"),
+        ("other", [{"case": "other", "status": "PASSED"}], "no longer timed"),
+    ],
+)
+def test_a_case_or_time_that_is_gone_fails_unless_allowed(compare, name, rest, verdict):
+    old = [record(), record(name=name)]
+    outcome = compare(old, [record(), *rest])
+    assert outcome.code == 1 and f"1 {verdict}" in outcome.out
+    assert "--allow-missing" in outcome.lines[-1]
+    assert compare(old, [record(), *rest], "--allow-missing").code == 0
+    assert compare(old, [record(factor=1.2), *rest], "--allow-missing").code == 1
 
 
 def test_names_stay_text(compare):
