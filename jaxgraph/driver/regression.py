@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
-from jaxgraph.driver.timing import NOISE_FLOOR, Ratio, ratio
+import numpy as np
+
+from jaxgraph.driver.timing import CONFIDENCE, MIN_ROUNDS, NOISE_FLOOR, Ratio
 
 _SOUND = ("PASSED", "EXECUTED", "INITIALIZED", "MISTRUSTED")
 
@@ -98,12 +101,28 @@ def _change(case: str, old: Entry | None, new: Entry | None, threshold: float) -
     before, after = _rounds(old), _rounds(new)
     if not before or not after:
         return Change(case, old, new, Outcome.NO_LONGER_TIMED if before else Outcome.UNTIMED)
-    time = ratio(after, before, paired=False)
+    time = _slowdown(before, after)
     if 1 / (1 + threshold) <= time.value <= 1 + threshold:
         return Change(case, old, new, Outcome.UNCHANGED, time)
     if doubt := _doubt(time, min(after) / min(before), threshold):
         return Change(case, old, new, Outcome.NOISY, time, doubt)
     return Change(case, old, new, Outcome.SLOWER if time.value > 1 else Outcome.FASTER, time)
+
+
+def _slowdown(before: list[float], after: list[float]) -> Ratio:
+    """The ratio of the medians, with the interval that the Mann-Whitney test gives.
+
+    A few disturbed rounds widen it less than they do a bootstrap's, which would hide slowdowns.
+    """
+    value = statistics.median(after) / statistics.median(before)
+    if min(len(before), len(after)) < MIN_ROUNDS:
+        return Ratio(value, None)
+    pairs = np.sort(np.divide.outer(after, before), axis=None)
+    deviation = math.sqrt(len(pairs) * (len(before) + len(after) + 1) / 12)
+    ranks = statistics.NormalDist((len(pairs) - 1) / 2, deviation)
+    outside = int(ranks.inv_cdf((1 - CONFIDENCE) / 2))
+    low, high = float(pairs[outside]), float(pairs[-1 - outside])
+    return Ratio(value, (min(low, value), max(high, value)))
 
 
 def _doubt(time: Ratio, best_rounds: float, threshold: float) -> str:
