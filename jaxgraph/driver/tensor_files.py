@@ -39,7 +39,7 @@ def format_of(path: Path) -> str:
         head = file.read(9)
     if head.startswith(np.lib.format.MAGIC_PREFIX):
         return ".npy"
-    if head.startswith(b"PK"):
+    if head.startswith((b"PK\3\4", b"PK\5\6")):
         return ".npz"
     if head[4:] == b"\0\0\0\0{":
         return ".safetensors"

@@ -58,6 +58,7 @@ def test_a_new_shape_and_an_inner_tensor(run):
         (["-i", "x=absent.npy"], "absent.npy: cannot read it"),
         (["-i", "x=double.npy"], "--convert"),
         (["-i", "x=short.npy"], "input 0 'x' has shape [4, 7]"),
+        (["-i", "x=shifted.csv"], "shifted.csv: line 4, cell 2 is empty"),
         (["-i", "x.npy", "-i", "x.npy"], "no input is left"),
         (["-i", "weights.safetensors"], "is in both"),
         (["-i", "x=dense.json"], "dense.json: "),
@@ -72,6 +73,9 @@ def test_a_new_shape_and_an_inner_tensor(run):
 def test_a_mistake_is_named_and_costs_no_file(run, words, message):
     np.save("double.npy", X.astype(np.float64) / 3)
     np.save("short.npy", X[:, :7])
+    Path("shifted.csv").write_text(
+        '"1,234",2,3,4,5,6,7,8\n' + "1,2,3,4,5,6,7,8\n" * 2 + "1,,3,4,5,6,7,8"
+    )
     Path("old.npz").write_text("kept")
     outcome = run(*DENSE, *words, "-o", "old.npz")
     assert outcome.code == 2 and message in outcome.err

@@ -9,7 +9,7 @@ import pytest
 
 from jaxgraph.driver.run.numbers import parse_numbers, read_numbers
 from jaxgraph.driver.run.table import read_rows
-from jaxgraph.driver.tensor_files import encode, fit, read_array, read_arrays
+from jaxgraph.driver.tensor_files import encode, fit, format_of, read_array, read_arrays
 from jaxgraph.graph import DType, GraphError, Tensor
 
 
@@ -104,7 +104,15 @@ def test_a_damaged_file_raises_only_our_error(tmp_path, suffix):
         "Run 3 of 2024\na,b,c\n1.5,-2,0.25,,\n1000,0,6,,\n,,,,",
         "sep=;\n1,5;-2;0,25\n1000;0;6",
         '"1,5","-2","0,25"\n"1000","0","6"',
-        "1,5\n-2\n0,25\n1000\n0\n6,0",
+        "sep=;\n1,5\n-2\n0,25\n1000\n0\n6,0",
+        "1,5 -2 0,25\n1000  0 6 ",
+        ",1.5,-2,0.25\n,,,\n,1000,0,6 # beside an empty column",
+        "1.5,-2,0.25,\n1000,0,6",
+        "1.5\n-2 0.25 1000\n0 6",
+        "[[ 1.5 -2.\n   0.25]\n [ 1000. 0.\n 6. ]]",
+        "[1.5, -2, 0.25; 1000, 0, 6]",
+        "{\n\t1.5,\t-2,\n\t0.25,\t1000,\t0,\n\t6\n};",
+        "['1.5', '-2', '0.25', '1000', 'False', '6']",
     ],
 )
 def test_numbers_as_people_write_them(text):
@@ -115,12 +123,27 @@ def test_numbers_as_people_write_them(text):
     ("text", "message"),
     [
         ("1 2 3\n4 5", r"5 numbers, in place of 6 for the shape \[2, 3\]"),
-        ("1 2 3\n4 x 6", "line 2: 'x' is not a number"),
+        ("1 2 3\n4 x 6", "line 2, cell 2: 'x' is not a number"),
         ("1 (2) 3\n4 5 6", r"'\(2\)' is not a number"),
-        ("N/A 2 3\n4 5 6", "line 1: 'N/A'"),
+        ("N/A 2 3\n4 5 6", "line 1, cell 1: 'N/A'"),
         ("1 2 3\n4 5 1_0", "not a number"),
-        ("1;2;3\n4;5;1,234", "line 2: .*decimals or thousands"),
+        ("1;2;3\n4;5;1,234", "line 2, cell 3: .*decimals or thousands"),
         ("1.234;2;3\n4;5;1,5", "decimals or thousands"),
+        ('1,"1,234",3\n4,,6', "line 2, cell 2 is empty"),
+        ('1,"1,234",3\n4,5,', "line 2, cell 3 is empty"),
+        ('1,"1,234",3\n4,5', "line 1, cell 2: '1,234' has a comma"),
+        ("1,1,234,3\n4,5", "line 2 ends at cell 2, and other rows at cell 4"),
+        ("1,2,3\n4,1,234,", "line 2 ends at cell 4"),
+        ("1,234,,3,4,5,6", "line 1, cell 3 is empty"),
+        ("1\t1 234\t3\n4\t\t6", "line 1, cell 2: '1 234' is not a number"),
+        ("1,12:30,3\n4,5", "'12:30' is not a number"),
+        ("1,2,3\n4,5,6,#N/A", "'#N/A' is not a number"),
+        ("1,234\n2\n\n4\n5\n6", "line 1 ends at cell 2"),
+        ("1.234;2;3\n4;5;6", "line 1, cell 1: .*decimals or thousands"),
+        ("1,5;2,5;3,5", "3 numbers"),
+        ("0,7\n1,7\n2,7\n3,7\n4,7\n5,7", "12 numbers"),
+        ("[[1, 2, 3, 4], [5, 6]]", "ends at cell 2"),
+        ("[[1, 2], [3, 4], [5, 6]]", "3 rows of 2"),
         ("1 2\n3 4\n5 6", "3 rows of 2"),
         ("1 2 3 4 5 1e999", "too large"),
         ("", "0 numbers"),
@@ -129,6 +152,11 @@ def test_numbers_as_people_write_them(text):
 def test_doubtful_text_is_refused(text, message):
     with pytest.raises(GraphError, match=message):
         parse_numbers(text, [(2, 3)])
+
+
+def test_a_title_is_not_taken_for_an_archive(tmp_path):
+    (tmp_path / "x.csv").write_text("PK values\n1,2")
+    assert format_of(tmp_path / "x.csv") == ".txt"
 
 
 def test_random_text_raises_only_our_error(tmp_path):

@@ -1,29 +1,26 @@
-"""Numbers in plain text, as people and spreadsheets write them.
+"""A tensor in plain text. Each cell is one number, and what could be read two ways is refused."""
 
-The tensor's size decides whether `1,5` is one number or two. What it cannot decide is refused.
-"""
-
+import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
+from jaxgraph.driver.run.cells import Row, split_cells
 from jaxgraph.graph import GraphError, Shape
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.files import read_text
 from jaxgraph.graph.limits import MAX_NUMBER_CHARACTERS, MAX_TEXT_BYTES, MAX_TITLE_CHARACTERS
 from jaxgraph.reference import Array
 
-Row = tuple[int, list[str]]  # a line's number, and its words
-
-_WORD = re.compile(r"""[^\s,;:|"'\[\]{}]+""")
-_WORD_WITH_COMMA = re.compile(r"""[^\s,;:|"'\[\]{}]+(?:(?<=[0-9]),[0-9][^\s,;:|"'\[\]{}]*)?""")
-_NUMBER = re.compile(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf(inity)?|nan)", re.I)
+_NUMBER = re.compile(r"[+-]?(([0-9]+([.,][0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?|inf(inity)?|nan)", re.I)
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
-_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _BOOLEANS = {"true": "1", "false": "0"}
-_COMMA_RUN = re.compile(r",[0-9]+,")
+_PLAIN = "write one number in each cell, with a point for decimals and nothing between thousands"
 
 
 def read_numbers(path: Path, shapes: Sequence[Shape]) -> Array:
@@ -34,70 +31,70 @@ def read_numbers(path: Path, shapes: Sequence[Shape]) -> Array:
 
 def parse_numbers(text: str, shapes: Sequence[Shape]) -> Array:
     """Row-major; int64 if all are written as integers, and otherwise float64."""
-    sizes = {int(np.prod(shape)): shape for shape in reversed(shapes)}
+    sizes = {math.prod(shape): shape for shape in reversed(shapes)}
     if len(text) > MAX_TITLE_CHARACTERS + MAX_NUMBER_CHARACTERS * max(sizes):
         raise GraphError(
             f"its {len(text):,} characters are far too many for {max(sizes):,} numbers"
         )
-    lines = [line.partition("#")[0] for line in text.replace("\N{MINUS SIGN}", "-").splitlines()]
-    rows = _rows(lines, _WORD)
-    found = _count(rows)
-    if found not in sizes and not any(map(_COMMA_RUN.search, lines)):
-        joined = _rows(lines, _WORD_WITH_COMMA)
-        rows = _with_points(joined) if _count(joined) in sizes else rows
-    for number, words in rows:
-        if stray := next((word for word in words if not _NUMBER.fullmatch(word)), None):
-            raise GraphError(f"line {number}: {stray[:40]!r} is not a number")
-    if (shape := sizes.get(_count(rows))) is None:
-        wanted = " or ".join(
-            f"{size:,} for the shape {list(shape)}" for size, shape in sizes.items()
-        )
-        start = f" from line {rows[0][0]} on" if rows and rows[0][0] > 1 else ""
-        hint = (
-            "look for empty cells and thousands separators; "
-            "for another shape, use --mb, --in-shapes or a .npy file"
-        )
-        raise GraphError(f"it holds {found:,} numbers{start}, in place of {wanted}", hint=hint)
+    rows, separator, wraps = split_cells(text)
+    words = _words(rows, separator)
+    shape = sizes.get(len(words))
+    if shape and len(rows) == math.prod(shape[:-1]):  # a line for each row of the tensor
+        _require_even([Row(line, list(filter(None, cells))) for line, cells in rows])
+    if not wraps:
+        _require_even(rows, last_may_be_short=True)
+    if shape is None:
+        wanted = " or ".join(f"{n:,} for the shape {list(shape)}" for n, shape in sizes.items())
+        start = f" from line {rows[0].line} on" if rows and rows[0].line > 1 else ""
+        hint = f"{_PLAIN}; for another shape, use --mb, --in-shapes or a .npy file"
+        raise GraphError(f"it holds {len(words):,} numbers{start}, in place of {wanted}", hint=hint)
     _require_upright(rows, shape)
-    return _values([word for _, words in rows for word in words]).reshape(shape)
+    return _values(words).reshape(shape)
 
 
-def _rows(lines: Sequence[str], word: re.Pattern[str]) -> list[Row]:
-    """The lines that hold anything, from the first that is mostly numbers: no titles."""
-    rows: list[Row] = []
-    for number, line in enumerate(lines, 1):
-        words = [_BOOLEANS.get(each.lower(), each) for each in word.findall(line)]
-        if words and (rows or _is_mostly_numbers(words)):
-            rows.append((number, words))
-    return rows
+def _words(rows: Sequence[Row], separator: str) -> list[str]:
+    """Each cell as Python writes a number. Empty columns on either side are margins."""
+    used = {column for _, cells in rows for column, cell in enumerate(cells) if cell}
+    columns = slice(min(used, default=0), max(used, default=0) + 1)
+    words = [_BOOLEANS.get(cell.lower(), cell) for _, cells in rows for cell in cells[columns]]
+
+    def refuse(word: str, fault: str, hint: str = _PLAIN) -> NoReturn:
+        line, cells = next(row for row in rows if word in row.cells[columns])
+        place = f"line {line}, cell {cells.index(word, columns.start) + 1}"
+        cause = f"{place}: {word[:40]!r} {fault}" if word else f"{place} {fault}"
+        raise GraphError(cause, hint=hint)
+
+    commas, points = ([word for word in words if mark in word] for mark in ",.")
+    for word in words:
+        if not word:
+            refuse(word, "is empty", "fill it in, with 0 or nan if it has no value")
+        if not _NUMBER.fullmatch(word):
+            refuse(word, "is not a number")
+    if commas and (points or all(map(_THOUSANDS.fullmatch, commas))):
+        refuse(commas[0], "has a comma that may mark decimals or thousands")
+    # Spreadsheets part cells with semicolons where a point parts thousands.
+    if separator == ";" and points and all(map(_THOUSANDS.fullmatch, points)):
+        hint = "part the cells with commas, and write nothing between thousands"
+        refuse(points[0], "has a point that may mark decimals or thousands", hint)
+    return [word.replace(",", ".") for word in words] if commas else words
 
 
-def _is_mostly_numbers(words: Sequence[str]) -> bool:
-    return 2 * sum(bool(_NUMBER.fullmatch(word.replace(",", "."))) for word in words) > len(words)
-
-
-def _count(rows: Sequence[Row]) -> int:
-    return sum(len(words) for _, words in rows)
-
-
-def _with_points(rows: Sequence[Row]) -> list[Row]:
-    """Commas inside numbers are decimal, unless they could as well part thousands."""
-    marked = [(number, word) for number, words in rows for word in words if "," in word]
-    has_points = any("." in word for _, words in rows for word in words)
-    if has_points or all(_THOUSANDS.fullmatch(word) for _, word in marked):
-        number, word = marked[0]
-        raise GraphError(
-            f"line {number}: the comma in {word[:40]!r} may mark decimals or thousands",
-            hint="write decimals with a point, and nothing between thousands",
-        )
-    return [(number, [word.replace(",", ".") for word in words]) for number, words in rows]
+def _require_even(rows: Sequence[Row], last_may_be_short: bool = False) -> None:
+    """A cell too many and a cell too few would leave the count right, and shift those between."""
+    widths = Counter(len(cells) for _, cells in rows)
+    usual = max(widths, key=widths.__getitem__, default=0)
+    for row in rows:
+        width = len(row.cells)
+        if width > usual or (width < usual and not (last_may_be_short and row is rows[-1])):
+            cause = f"line {row.line} ends at cell {width}, and other rows at cell {usual}"
+            raise GraphError(cause, hint=_PLAIN)
 
 
 def _require_upright(rows: Sequence[Row], shape: Shape) -> None:
-    widths = {len(words) for _, words in rows}
-    is_matrix = len(shape) == 2 and shape[0] != shape[1] and min(shape) > 1
-    if is_matrix and len(rows) == shape[1] and widths == {shape[0]}:
-        cause = f"it has {shape[1]} rows of {shape[0]} numbers, but the shape is {list(shape)}"
+    sides = [size for size in shape if size != 1]
+    is_even = len({sum(map(bool, cells)) for _, cells in rows}) == 1
+    if is_even and len(sides) == 2 and sides[0] != sides[1] == len(rows):
+        cause = f"it has {len(rows)} rows of {sides[0]} numbers, but the shape is {list(shape)}"
         raise GraphError(cause, hint="transpose it, or put all the numbers on one line")
 
 
