@@ -2,8 +2,9 @@ import pytest
 
 
 @pytest.fixture(autouse=True, scope="session")
-def disk_cache_of_the_tests(tmp_path_factory):
-    """Commands use the disk cache by default, and must not touch the user's."""
+def folders_of_the_tests(tmp_path_factory):
+    """Commands keep compiled code and uploads by default, and must not touch the user's."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAXGRAPH_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield

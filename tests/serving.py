@@ -171,7 +171,7 @@ def serving(home, *options, token=""):
     (home / "plugin.py").write_text(PLUGIN)
     command = [sys.executable, "-m", "jaxgraph", "serve", home / "models", "--port=0"]
     with (
-        (home / "log").open("w") as log,
+        (home / "log").open("a") as log,
         subprocess.Popen(
             [*command, "--disk-cache=false", "--plugin", home / "plugin.py", *options],
             stdout=subprocess.PIPE,

@@ -1,7 +1,7 @@
 """Serve graphs over HTTP, in the Open Inference Protocol (KServe v2).
 
 Each NAME.json in DIR is a model, with its constants in NAME.npz or NAME.safetensors.
-Clients can upload more. Nothing is ever written to DIR.
+Clients can upload more, which outlast a restart. Nothing is ever written to DIR.
 """
 
 import argparse
@@ -22,6 +22,12 @@ _EXTRA = ("starlette", "uvicorn", "uvloop", "orjson")
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", nargs="?", type=Path, metavar="DIR", help="default: no folder")
+    parser.add_argument(
+        "--uploads",
+        type=Path,
+        metavar="FOLDER",
+        help="where uploads are kept (one for each DIR, in ~/.local/state/jaxgraph/uploads)",
+    )
 
     add = parser.add_argument_group("listening").add_argument
     add("--host", metavar="H", help=f"anything but loopback needs a token ({Config.host})")

@@ -5,5 +5,5 @@ so nothing that a client sends can crash or stall it. Worker processes do the re
 
     front:  server > connection, app > access, bodies, repository > model, folder > pool
     worker: worker > inspection > hosted > footprint, inference, uploads > tensors > documents
-    both:   messages, ledger, refusal, config, logs
+    both:   messages, ledger, refusal, config, logs, store
 """

@@ -12,6 +12,7 @@ TOKEN_VARIABLE = "JAXGRAPH_TOKEN"
 @dataclass(frozen=True)
 class Config:
     folder: Path | None = None
+    uploads: Path | None = None  # None is a folder among the user's state files
     host: str = "127.0.0.1"
     port: int = 8000
     token: str = field(default="", repr=False)

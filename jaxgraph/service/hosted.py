@@ -44,7 +44,7 @@ class Hosted:
                 f"unknown model {name}, and the request uploads no graph",
                 'send it as the parameter "file:1/model.json"',
             )
-        self.name, self.uploaded = name, isinstance(source, Upload)
+        self.name = name
         graph = _read_graph(name, source)
         constants = _read_constants(graph, source, reserve)
         self.graph = _with_constants(graph, constants)

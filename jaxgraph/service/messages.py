@@ -4,6 +4,7 @@ A frame is two lengths, a pickled `Job` or `Reply`, and a payload. Only the serv
 write these pickles; what a client sent is the payload, and stays bytes.
 """
 
+import os
 import pickle
 import struct
 from collections.abc import Sequence
@@ -31,6 +32,19 @@ class Files:
 
 
 @dataclass(frozen=True)
+class Stored:
+    """An upload in the store. The stamp changes when it is replaced."""
+
+    path: Path
+    size: int
+    stamp: tuple[int, int]
+
+    @classmethod
+    def of(cls, path: Path, status: os.stat_result) -> "Stored":
+        return cls(path, status.st_size, (status.st_ino, status.st_mtime_ns))
+
+
+@dataclass(frozen=True)
 class Body:
     """An HTTP body as it arrived."""
 
@@ -48,7 +62,7 @@ class Job:
     action: Action
     key: int = 0  # one load of one model
     name: str = ""
-    files: Files | None = None
+    source: Files | Stored | None = None  # for a load whose body holds no upload
     encoding: str = ""
     json_size: int | None = None
 

@@ -27,12 +27,13 @@ _SOCKET_BUFFER = 4 << 20
 
 
 class WorkerLost(Refusal):
-    def __init__(self) -> None:
+    def __init__(self, jobs: int) -> None:
         super().__init__(
             HTTPStatus.INTERNAL_SERVER_ERROR,
             "the worker process died on this request",
             "the server's log says how",
         )
+        self.jobs = jobs  # how many were in progress there
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,13 @@ class Worker:
         self._timeout_s, self._on_exit = config.timeout_s, on_exit
         self._loop = asyncio.get_running_loop()
         self._idle: list[socket.socket] = []
-        self._busy, self._killed, self._gone = 0, False, False
+        self._busy, self._lost_jobs, self._killed, self._gone = 0, 0, False, False
         self._control, far_end = socket.socketpair()
         with far_end:
             self._process = _SPAWN.Process(target=_work, args=(config, cells, cell, far_end))
             self._process.start()
         self.pid = self._process.pid
+        log.info("started worker %d", self.pid)
         self._loop.add_reader(self._process.sentinel, self.reap)
         self._started = asyncio.create_task(self._wait_for_start())
 
@@ -79,8 +81,8 @@ class Worker:
                 "the server's --timeout sets the limit",
             ) from None
         except (ConnectionError, EOFError):
-            self.accepting = False
-            raise WorkerLost from None
+            self.accepting, self._lost_jobs = False, max(self._lost_jobs, self._busy)
+            raise WorkerLost(self._lost_jobs) from None
         finally:
             self._busy -= 1
             if not self.accepting:
@@ -161,17 +163,19 @@ class Worker:
 
 
 class Pool:
-    """Up to `config.workers` processes that share out the models, and one for a job on its own."""
+    """Up to `config.workers` processes that share out the models, and two for jobs on their own."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
         # Cell 0 is the front's. A worker that is on its way out keeps its cell until it is gone.
-        cells = _SPAWN.RawArray("q", 2 * config.workers + 4)
+        cells = _SPAWN.RawArray("q", 2 * config.workers + 6)
         self._cells = cast(MutableSequence[int], cells)
         self.ledger = Ledger(self._cells, 0, config.max_memory)
         self._running: dict[int, Worker] = {}
         self._shared: list[Worker] = []
         self._alone, self._closed = asyncio.Lock(), False
+        self._quarantine: Worker | None = None
+        self._quarantine_turn, self._suspects = asyncio.Lock(), 0
 
     def choose(self) -> Worker:
         """The worker for one more model: one of its own, while there are enough."""
@@ -189,6 +193,23 @@ class Pool:
                 yield worker
             finally:
                 worker.kill()
+
+    @asynccontextmanager
+    async def quarantine(self) -> AsyncIterator[Worker]:
+        """A worker with no other job, so that its death names the culprit.
+
+        Those who wait for it use the same process, for as long as it lives.
+        """
+        self._suspects += 1
+        try:
+            async with self._quarantine_turn:
+                if self._quarantine is None or not self._quarantine.accepting:
+                    self._quarantine = self._start()
+                yield self._quarantine
+        finally:
+            self._suspects -= 1
+            if self._quarantine and not self._suspects:
+                self._quarantine.kill()
 
     def close(self) -> None:
         self._closed = True

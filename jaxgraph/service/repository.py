@@ -1,20 +1,21 @@
-"""Which models there are: those in the folder as it is now, and those uploaded."""
+"""Which models there are: those in the folder and in the store of uploads, as they are now."""
 
 import asyncio
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 
 from jaxgraph.graph import GraphError
 from jaxgraph.graph.errors import suggest
 from jaxgraph.service.config import VERSION, Config
 from jaxgraph.service.folder import Folder, require_name
-from jaxgraph.service.messages import Body
+from jaxgraph.service.messages import Body, Files, Stored
 from jaxgraph.service.model import NO_BODY, Model
 from jaxgraph.service.pool import Pool
-from jaxgraph.service.refusal import Refusal
+from jaxgraph.service.refusal import Refusal, mebibytes
+from jaxgraph.service.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +24,11 @@ QUEUES = 4  # how many models may have a full queue at once
 
 
 class Repository:
-    def __init__(self, config: Config, folder: Folder, pool: Pool) -> None:
-        self._config, self._folder, self._pool = config, folder, pool
+    def __init__(self, config: Config, folder: Folder, store: Store, pool: Pool) -> None:
+        self._config, self._folder, self._store, self._pool = config, folder, store, pool
         self._models: dict[str, Model] = {}
         self._unloaded: set[str] = set()
+        self._hidden: dict[str, Files | None] = {}  # what each upload was last seen to hide
         self._queued: Counter[str] = Counter()
         self._closing: set[asyncio.Task[None]] = set()
         self._indexing = asyncio.Semaphore(config.workers)
@@ -36,22 +38,21 @@ class Repository:
         return self._queued.total()
 
     def names(self) -> list[str]:
-        uploads = (name for name, model in self._models.items() if model.uploaded)
-        return sorted({*self._folder.names(), *uploads})
+        return sorted({*self._folder.names(), *self._store.names()})
 
     def get(self, name: str) -> Model:
         """Use the model before the next `await`: it may be replaced at any of them."""
-        model = self._models.get(name)
-        if model and model.uploaded:
-            return model
-        files = self._folder.find(name)
-        if files is None:
+        source = self._store.find(name) or self._folder.find(name)
+        if source is None:
             self._replace(name, None)
             raise self._unknown(name)
-        if name in self._unloaded:
+        if self._is_unloaded(name):
             raise Refusal(HTTPStatus.BAD_REQUEST, f"model {name} is unloaded", "load it first")
-        if model is None or model.files != files:
-            self._replace(name, model := Model(self._pool, name, files))
+        model = self._models.get(name)
+        if model is None or model.source != source:
+            self._replace(name, model := Model(self._pool, name, source))
+        if isinstance(source, Stored):
+            self._log_hidden_files(name)
         return model
 
     @contextmanager
@@ -96,36 +97,45 @@ class Repository:
             if not request.size:
                 raise
             files = None  # an upload needs nothing from the folder
-        old = self._models.get(name)
-        replaces_upload = bool(old and old.uploaded)
-        if files is None and not request.size:
-            if replaces_upload:
-                return
+        source = files or self._store.find(name)
+        if source is None and not request.size:
             raise self._unknown(name)
-        if request.size and not replaces_upload:
-            self._require_room_for_upload()
-        model = Model(self._pool, name, files, request)
-        with self.queued(name):
-            await model.metadata()
-        if not model.uploaded:
-            model.request = NO_BODY
+        model = Model(self._pool, name, source, request)
+        try:
+            with self.queued(name):
+                await model.metadata()
+                if model.request_has_upload:
+                    self._require_room_for_upload(name, request.size)
+                    model.source = await asyncio.to_thread(self._store.save, name, request)
+                elif files:
+                    self._store.delete(name)
+        except BaseException:
+            self._close(model)
+            raise
+        model.request = NO_BODY
         self._unloaded.discard(name)
         self._replace(name, model)
-        log.info("%s %s", "uploaded" if model.uploaded else "loaded", name)
+        if isinstance(model.source, Stored):
+            self._log_hidden_files(name)
 
     def unload(self, name: str) -> None:
-        """Forget an upload, or stop serving a model in the folder. No file is touched."""
+        """Delete an upload, and stop serving a model in the folder, whose files stay."""
         require_name(name)
         if name not in self.names():
             raise self._unknown(name)
+        self._store.delete(name)
         self._replace(name, None)
         if name in self._folder.names():
             self._unloaded.add(name)
         log.info("unloaded %s", name)
 
+    def _is_unloaded(self, name: str) -> bool:
+        """Another server that shares the store may have taken an upload since."""
+        return name in self._unloaded and not self._store.find(name)
+
     async def _state(self, name: str) -> dict[str, str]:
         entry = {"name": name, "version": VERSION, "state": "READY", "reason": ""}
-        if name in self._unloaded:
+        if self._is_unloaded(name):
             return entry | {"state": "UNAVAILABLE", "reason": "unloaded"}
         try:
             async with self._indexing:
@@ -135,20 +145,35 @@ class Repository:
         return entry
 
     def _replace(self, name: str, model: Model | None) -> None:
+        self._hidden.pop(name, None)
         if old := self._models.pop(name, None):
-            self._pool.ledger.add(-old.request.size)
-            task = asyncio.create_task(old.close())
-            self._closing.add(task)
-            task.add_done_callback(self._closing.discard)
+            self._close(old)
         if model:
-            self._pool.ledger.add(model.request.size)
             self._models[name] = model
+            origin = "its upload" if isinstance(model.source, Stored) else "the folder"
+            log.info("serving %s from %s", name, origin)
 
-    def _require_room_for_upload(self) -> None:
-        if sum(model.uploaded for model in self._models.values()) >= MAX_UPLOADS:
+    def _close(self, model: Model) -> None:
+        task = asyncio.create_task(model.close())
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+
+    def _log_hidden_files(self, name: str) -> None:
+        """Once, and again after each edit: whoever made it expects it to be served."""
+        with suppress(GraphError):  # an upload needs nothing from the folder
+            files = self._folder.find(name)
+            if files and files != self._hidden.get(name):
+                log.warning("an upload hides %s; a plain load serves the file", files.graph)
+            self._hidden[name] = files
+
+    def _require_room_for_upload(self, name: str, size: int) -> None:
+        others = [self._store.find(other) for other in self._store.names() if other != name]
+        total, limit = size + sum(each.size for each in others if each), self._config.max_memory
+        if len(others) >= MAX_UPLOADS or total > limit:
             raise Refusal(
                 HTTPStatus.SERVICE_UNAVAILABLE,
-                f"the server holds {MAX_UPLOADS} uploads, which is its limit",
+                f"that would make {len(others) + 1:,} uploads of {mebibytes(total)}; "
+                f"the limits are {MAX_UPLOADS:,} and {mebibytes(limit)}",
                 "unload one",
             )
 

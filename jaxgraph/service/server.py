@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import logging
 import platform
 import resource
 import signal
@@ -26,6 +27,9 @@ from jaxgraph.service.messages import Job
 from jaxgraph.service.model import NO_BODY
 from jaxgraph.service.pool import Pool
 from jaxgraph.service.repository import Repository
+from jaxgraph.service.store import Store
+
+log = logging.getLogger(__name__)
 
 _MAX_HEAD_BYTES = 64 << 10
 _KEEP_ALIVE_S = 120
@@ -36,12 +40,13 @@ _MALLOC_THRESHOLDS = {-1: 64 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_MMAP_TH
 def serve(config: Config, announce: Callable[[str, int], None]) -> None:
     """Take over the process. `announce` gets the URL and the number of models, once it is up."""
     config = replace(config, max_memory=config.max_memory or available_bytes() // 2)
-    folder = Folder(config.folder)
+    folder, store = Folder(config.folder), Store(config)
     with listen(config) as listener:
         start_logging()
+        log.info("uploads are kept in %s", store.path)
         _allow_open_files()
         _keep_freed_memory()
-        uvloop.run(_serve(config, folder, listener, announce))
+        uvloop.run(_serve(config, folder, store, listener, announce))
 
 
 def listen(config: Config) -> socket.socket:
@@ -59,10 +64,14 @@ def listen(config: Config) -> socket.socket:
 
 
 async def _serve(
-    config: Config, folder: Folder, listener: socket.socket, announce: Callable[[str, int], None]
+    config: Config,
+    folder: Folder,
+    store: Store,
+    listener: socket.socket,
+    announce: Callable[[str, int], None],
 ) -> None:
     pool = Pool(config)
-    repository = Repository(config, folder, pool)
+    repository = Repository(config, folder, store, pool)
     server = uvicorn.Server(
         uvicorn.Config(
             App(config, repository, pool),

@@ -20,6 +20,7 @@ from jaxgraph.compiler import Options
 from jaxgraph.compiler.options import find_device
 from jaxgraph.frontend.plugins import Plugin
 from jaxgraph.graph import GraphError
+from jaxgraph.graph.errors import blame
 from jaxgraph.service.config import Config
 from jaxgraph.service.documents import Reserve, inflate, parse
 from jaxgraph.service.hosted import Hosted
@@ -27,9 +28,10 @@ from jaxgraph.service.inference import Response
 from jaxgraph.service.inspection import inspect
 from jaxgraph.service.ledger import Ledger
 from jaxgraph.service.logs import start_logging
-from jaxgraph.service.messages import LENGTHS, Job, Reply, frame
+from jaxgraph.service.messages import LENGTHS, Job, Reply, Stored, frame
 from jaxgraph.service.refusal import Refusal, flattened
-from jaxgraph.service.uploads import read_upload
+from jaxgraph.service.store import read_stored
+from jaxgraph.service.uploads import Upload, read_upload
 
 log = logging.getLogger(__name__)
 
@@ -102,21 +104,34 @@ class Host:
             case "explain" | "profile" | "bench":
                 return inspect(job.action, self._models[job.key], parse(body, reserve), reserve)
             case "metadata":
-                model = self._models[job.key]
-                return Response.of([model.metadata(), model.uploaded])
+                return Response.of(self._models[job.key].metadata())
             case "cache":
                 return Response.of(self._models[job.key].cache())
             case "start":
                 find_device(self._options.engine)
             case "load":
                 upload = read_upload(parse(body, reserve), reserve)
-                source = upload or job.files
+                source = upload or job.source
+                if isinstance(source, Stored):
+                    source = self._read_stored(job.name, source, reserve)
                 model = Hosted(job.name, source, self._options, self._ledger, reserve)
                 self._ledger.add(model.nbytes)  # in place of what the load reserved
                 self._models[job.key] = model
+                return Response.of(upload is not None)
             case "drop":
                 self._ledger.add(-self._models.pop(job.key).nbytes)
         return Response([])
+
+    def _read_stored(self, name: str, stored: Stored, reserve: Reserve) -> Upload:
+        reserve(stored.size, f"the stored upload of {name}")
+        with blame(source=f"the stored upload of {name}"):
+            body = read_stored(stored)
+            data = (
+                inflate(body.data, self._config.max_body, reserve) if body.encoding else body.data
+            )
+            if upload := read_upload(parse(data, reserve), reserve):
+                return upload
+            raise GraphError("it holds no graph", hint="upload it again, or unload it")
 
     def _is_outgrown(self) -> bool:
         """XLA, LLVM and JAX keep memory that no eviction frees, so the process is the bound."""

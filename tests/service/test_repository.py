@@ -55,7 +55,7 @@ def test_an_upload_hides_a_file_and_changes_none(server):
 @pytest.mark.parametrize("wrap", [lambda g: g, lambda g: {"parameters": {"config": json.dumps(g)}}])
 def test_a_graph_alone_needs_no_base64(server, wrap):
     assert server.load("plain", wrap(single("Abs", [2]))).status == 200
-    assert server.load("plain").status == 200
+    assert server.load("plain").status == server.load("plain", {}).status == 200
     np.testing.assert_array_equal(server.infer("plain", ONE_INPUT).array, abs(X))
     assert server.unload("plain").status == 200
     assert server.load("plain").status == 404

@@ -237,17 +237,35 @@ def test_a_fault_of_ours_is_logged_and_not_sent(server):
     assert reply.status == 500 and "private" not in reply.error and "private" in server.log
 
 
+def workers_started(server):
+    return server.log.count("started worker")
+
+
+def test_the_requests_of_a_killed_worker_run_again_together(server):
+    server.load("moody", single("Moody", [2]))
+    pid, before = server.stats("moody")["worker_pid"], workers_started(server)
+    with ThreadPoolExecutor(16) as pool:
+        with server.stalling() as stalled:
+            pending = [pool.submit(server.infer, "moody", ones(STALLS)) for _ in range(16)]
+            eventually(lambda: stalled() and in_progress(server) == 16)
+            psutil.Process(pid).kill()
+        assert [each.result().array.tolist() for each in pending] == [[2] * STALLS] * 16
+    assert workers_started(server) == before + 1
+    assert server.stats("moody")["cache"]["hits"] == 15
+
+
 def test_a_request_that_kills_its_worker_fails_alone(server):
     server.load("moody", single("Moody", [2]))
-    with ThreadPoolExecutor(2) as pool:
-        pid = server.stats("moody")["worker_pid"]
+    before = workers_started(server)
+    with ThreadPoolExecutor(9) as pool:
         with server.stalling() as stalled:
-            innocent = pool.submit(server.infer, "moody", ones(2, STALLS))
-            eventually(stalled)
+            innocent = [pool.submit(server.infer, "moody", ones(2, STALLS)) for _ in range(8)]
+            eventually(lambda: stalled() and in_progress(server) == 8)
             guilty = pool.submit(server.infer, "moody", ones(ABORTS))
-            eventually(lambda: f"worker {pid} ended with signal 9" in server.log)
+            eventually(lambda: workers_started(server) == before + 2)  # the quarantine
         assert guilty.result().status == 500 and "died" in guilty.result().error
-        assert (innocent.result().array == 2).all()
+        assert all((each.result().array == 2).all() for each in innocent)
+    assert workers_started(server) <= before + 3
     assert_serves(server)
     assert (server.infer("moody", ones(2)).array == 2).all()  # an upload outlives its worker
 
