@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxgraph.driver.regression import Entry, Results
+from jaxgraph.driver.results import Status
 from jaxgraph.graph import GraphError, deserialize
 from jaxgraph.graph.errors import blame
 
@@ -49,9 +50,13 @@ def _entry(record: object, variant: str, index: int) -> Entry:
     for ms in rounds if median_ms is None else (median_ms, *rounds):
         if not _is_number(ms) or not 1 / _LARGEST < ms < _LARGEST:
             raise GraphError(f"{place} has a time that is no positive number: {ms!r:.40}")
+    status = _field(record, "status", str, place) or Status.PASSED
+    if status not in list(Status):  # it would count as a failure, which hides any new one
+        hint = f"write one of {', '.join(Status)}"
+        raise GraphError(f"{place} has an unknown status: {status!r:.40}", hint=hint)
     return Entry(
         case=record["case"],
-        status=_field(record, "status", str, place) or "PASSED",
+        status=status,
         median_ms=median_ms,
         rounds_ms=tuple(rounds),
         kernels=_amount(own, "kernels", place),

@@ -142,6 +142,7 @@ def test_names_stay_text(compare):
         ([record(factor=0)], "no positive number"),
         ([record(median_ms="fast")], "no positive number"),
         ([record(rounds_ms=3)], "bad rounds_ms"),
+        ([record(status="passed")], "unknown status"),
         ([record(kernels=[])], "bad kernels"),
         ([record(name="other")], "no case in common"),
         ([], "no case in common"),

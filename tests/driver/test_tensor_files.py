@@ -102,6 +102,7 @@ def test_a_damaged_file_raises_only_our_error(tmp_path, suffix):
         "# a comment\r\n1.5\t-2\t0.25\r\n\r\n1000\t0\t6.\r\n",
         "[[1.5, \N{MINUS SIGN}2, 0.25],\n [1000, 0, 6]]",
         "Run 3 of 2024\na,b,c\n1.5,-2,0.25,,\n1000,0,6,,\n,,,,",
+        "2024-01-31\n1st,2nd,3rd\n1.5,-2,0.25\n1000,0,6",
         "sep=;\n1,5;-2;0,25\n1000;0;6",
         '"1,5","-2","0,25"\n"1000","0","6"',
         "sep=;\n1,5\n-2\n0,25\n1000\n0\n6,0",

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from jaxgraph.graph import GraphError
 
+NUMBER = re.compile(r"[+-]?(([0-9]+([.,][0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?|inf(inity)?|nan)", re.I)
+BOOLEANS = {"true": "1", "false": "0"}
+
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # not a spreadsheet's #N/A or #DIV/0!
 _DECLARED_SEPARATOR = re.compile(r"sep=([,;:|\t])\s")
 _WORD = re.compile(r"""[^\s,;:|"'\[\]{}]+""")
-_NUMERIC = re.compile(r"[+-]?(\.?[0-9].*|inf(inity)?|nan)|true|false", re.I)
 _QUOTED = re.compile(r'"[^"]*"')
 _BRACKET = re.compile(r"[\[\]{}]")
 _ROW_END = re.compile(r"[\[\]{};]")
@@ -60,7 +62,8 @@ def _data_lines(text: str) -> list[tuple[int, str]]:
 
 
 def _is_mostly_numbers(words: Sequence[str]) -> bool:
-    return 2 * sum(bool(_NUMERIC.fullmatch(word)) for word in words) > len(words)
+    numbers = [word for word in words if NUMBER.fullmatch(word) or word.lower() in BOOLEANS]
+    return 2 * len(numbers) > len(words)
 
 
 def _separator(lines: Sequence[str]) -> str:

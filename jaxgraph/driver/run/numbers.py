@@ -9,17 +9,15 @@ from typing import NoReturn
 
 import numpy as np
 
-from jaxgraph.driver.run.cells import Row, split_cells
+from jaxgraph.driver.run.cells import BOOLEANS, NUMBER, Row, split_cells
 from jaxgraph.graph import GraphError, Shape
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.files import read_text
 from jaxgraph.graph.limits import MAX_NUMBER_CHARACTERS, MAX_TEXT_BYTES, MAX_TITLE_CHARACTERS
 from jaxgraph.reference import Array
 
-_NUMBER = re.compile(r"[+-]?(([0-9]+([.,][0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?|inf(inity)?|nan)", re.I)
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
-_BOOLEANS = {"true": "1", "false": "0"}
 _PLAIN = "write one number in each cell, with a point for decimals and nothing between thousands"
 
 
@@ -56,7 +54,7 @@ def _words(rows: Sequence[Row], separator: str) -> list[str]:
     """Each cell as Python writes a number. Empty columns on either side are margins."""
     used = {column for _, cells in rows for column, cell in enumerate(cells) if cell}
     columns = slice(min(used, default=0), max(used, default=0) + 1)
-    words = [_BOOLEANS.get(cell.lower(), cell) for _, cells in rows for cell in cells[columns]]
+    words = [BOOLEANS.get(cell.lower(), cell) for _, cells in rows for cell in cells[columns]]
 
     def refuse(word: str, fault: str, hint: str = _PLAIN) -> NoReturn:
         line, cells = next(row for row in rows if word in row.cells[columns])
@@ -68,7 +66,7 @@ def _words(rows: Sequence[Row], separator: str) -> list[str]:
     for word in words:
         if not word:
             refuse(word, "is empty", "fill it in, with 0 or nan if it has no value")
-        if not _NUMBER.fullmatch(word):
+        if not NUMBER.fullmatch(word):
             refuse(word, "is not a number")
     if commas and (points or all(map(_THOUSANDS.fullmatch, commas))):
         refuse(commas[0], "has a comma that may mark decimals or thousands")
