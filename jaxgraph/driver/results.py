@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
-from jaxgraph.driver.info import EventInfo
 from jaxgraph.driver.timing import Ratio, Timing, ratio
 
 if TYPE_CHECKING:
     from jaxgraph.driver.explain.explanation import Explanation
+    from jaxgraph.driver.info import EventInfo
 
 
 class Status(StrEnum):

@@ -107,18 +107,17 @@ def measure(contenders: Mapping[str, Run], budget: Budget) -> dict[str, Timing]:
     return {name: Timing.of(rounds[name]) for name in names}
 
 
-def ratio(over: Sequence[float], under: Sequence[float], *, paired: bool = True) -> Ratio:
+def ratio(over: Sequence[float], under: Sequence[float]) -> Ratio:
     """The ratio of the medians of two `rounds_ms`, with a bootstrap interval over the rounds.
 
-    Pass `paired=False` unless both come from one call of `measure`.
+    Both must come from one call of `measure`, so that their rounds pair up.
     """
     value = statistics.median(over) / statistics.median(under)
     if min(len(over), len(under)) < MIN_ROUNDS:
         return Ratio(value, None)
     rng = np.random.default_rng(0)
-    over_picks = rng.integers(len(over), size=(_RESAMPLES, len(over)))
-    under_picks = over_picks if paired else rng.integers(len(under), size=(_RESAMPLES, len(under)))
-    ratios = np.median(np.take(over, over_picks), 1) / np.median(np.take(under, under_picks), 1)
+    picks = rng.integers(len(over), size=(_RESAMPLES, len(over)))
+    ratios = np.median(np.take(over, picks), 1) / np.median(np.take(under, picks), 1)
     low, high = np.quantile(ratios, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
     return Ratio(value, (min(float(low), value), max(float(high), value)))
 

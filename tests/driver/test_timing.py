@@ -65,7 +65,6 @@ def test_pairing_cancels_drift():
     drift = list(np.linspace(1, 3, 30))
     slower = [1.2 * ms for ms in drift]
     assert not ratio(slower, drift).within_noise
-    assert ratio(slower, drift, paired=False).within_noise
 
 
 def test_tiny_differences_and_few_rounds_prove_nothing():
