@@ -1,11 +1,11 @@
-"""Inputs that attention needs to be real: masks, sequence lengths and softmax statistics."""
+"""Inputs that attention needs to be real: masks and softmax statistics."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from jaxgraph import reference
-from jaxgraph.graph import DType, Graph, Op, Tensor
+from jaxgraph.graph import Graph, Op, Tensor
 from jaxgraph.graph.subgraphs import upstream
 from jaxgraph.reference import Array, store
 from jaxgraph.reference.normalization import softmax
@@ -19,9 +19,7 @@ def fill_attention(
 ) -> None:
     """Overwrite the entries of `values` that have such a role."""
     for op in graph.ops:
-        if op.kind == "GreaterEqual":
-            _fill_lengths(graph, op, values)
-        elif op.kind == "Add" and (reader := _softmax_after(graph, op)):
+        if op.kind == "Add" and (reader := _softmax_after(graph, op)):
             _fill_additive_mask(graph, op, reader, values, rng)
         elif op.kind == "Select" and _softmax_after(graph, op):
             _fill_selecting_mask(op, values, rng)
@@ -94,15 +92,3 @@ def _fill_selecting_mask(op: Op, values: dict[int, Array], rng: np.random.Genera
         values[condition.id] = _masked(condition, rng) == true_hides
     elif condition.id in values:
         values[condition.id] = np.full(condition.shape, not true_hides)
-
-
-def _fill_lengths(graph: Graph, comparison: Op, values: dict[int, Array]) -> None:
-    """A bottom-right causal mask compares row + keys - queries with the column."""
-    shape, tensor = comparison.outputs[0].shape, comparison.inputs[0]
-    while len(shape) > 1 and (op := graph.producers.get(tensor.id)) and len(op.inputs) == 2:
-        tensor, length = sorted(op.inputs, key=lambda t: t.id in values)
-        if op.kind not in ("Add", "Subtract") or length.id not in values or length.size != 1:
-            return
-        if length.dtype is DType.s32:
-            size = shape[-1 if op.kind == "Add" else -2]
-            values[length.id] = np.full(length.shape, size, np.int32)

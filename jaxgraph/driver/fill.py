@@ -9,6 +9,7 @@ import numpy as np
 from jaxgraph import reference
 from jaxgraph.driver.attention_fills import fill_attention
 from jaxgraph.driver.draw import Fill, draw
+from jaxgraph.driver.integer_fills import integer_inputs
 from jaxgraph.driver.magnitudes import choose_fills
 from jaxgraph.driver.reductions import CHANNEL_NORMS, ROW_NORMS, channels, reduction_length
 from jaxgraph.frontend import infer
@@ -41,6 +42,7 @@ def sample_inputs(
         for tensor, value in _special_operands(graph, op, values, rng):
             if tensor.id in values:
                 values[tensor.id] = store(np.asarray(value), tensor.dtype).reshape(tensor.shape)
+    values |= integer_inputs(graph, given, rng)
     fill_attention(graph, values, given, rng)
     return values | dict(given)
 

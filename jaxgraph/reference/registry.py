@@ -1,14 +1,14 @@
 """The table from op kinds to their NumPy definitions."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from jaxgraph.graph import GraphError, Op
+from jaxgraph.graph import DType, GraphError, Op
 
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -37,8 +37,25 @@ class Reference:
     def __call__(self, op: Op, operands: Sequence[Array]) -> Sequence[Array]:
         offered, names = {**op.attrs, "op": op}, self._keywords
         keywords = op.attrs if names is None else {n: offered[n] for n in names if n in offered}
-        results = self.function(*operands, **keywords)
+        if str(getattr(self.function, "__module__", "")).startswith(f"{__package__}."):
+            results = self.function(*operands, **keywords)
+        else:
+            results = self._call_users(op, operands, keywords)
         return results[: len(op.outputs)] if isinstance(results, tuple | list) else [results]
+
+    def _call_users(self, op: Op, operands: Sequence[Array], keywords: Mapping[str, Any]) -> Any:
+        pairs = zip(operands, op.inputs, strict=True)
+        operands = [x.astype("int64") if t.dtype is DType.s32 else x for x, t in pairs]  # to index
+        try:
+            return self.function(*operands, **keywords)
+        except (GraphError, MemoryError):
+            raise
+        except Exception as error:
+            raise GraphError(
+                f"its reference raised {type(error).__name__}: {error}",
+                hint="correct the reference, or give `check` inputs that it accepts",
+                op=op,
+            ) from error
 
 
 REFERENCES: dict[str, Reference] = {}
