@@ -21,12 +21,13 @@ from random_graphs import random_graph
 
 
 def verdict(graph: Graph, seed: int, engine: str) -> tuple[str, str]:
-    expected = expect(graph, seed=seed)
+    expected, statuses = expect(graph, seed=seed), set()
     for name, options in {"fused": {}, **VARIANTS}.items():
         result = check(graph, expected=expected, engine=engine, **options)
         if not result.passed:
             return result.status, f"{name}: {result.message}"
-    return result.status, ""
+        statuses.add(result.status)
+    return "MISTRUSTED" if "MISTRUSTED" in statuses else "PASSED", ""
 
 
 def main() -> int:

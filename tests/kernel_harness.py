@@ -77,7 +77,7 @@ def run_tasks(code, buffers, scratch, numbers):
 
 
 def _run_guarded(plan, inputs):
-    """Each kernel again, with its buffers against a guard page and its scratch full of NaN."""
+    """Each kernel again, with its buffers against a guard page and all it writes full of NaN."""
     values = {t.id: storage.to_storage(inputs[t.id], t.dtype) for t in plan.graph.inputs}
     values = jax.device_put(values)
     for step in (*plan.folded, *plan.steps):
@@ -87,7 +87,7 @@ def _run_guarded(plan, inputs):
         tasks, scratch_bytes, *_ = step.code.entry
         expected = [_bytes(values[t.id], t, plan) for t in step.outputs]
         for at_end in (True, False):
-            outputs = [_guarded(np.zeros_like(x), at_end) for x in expected]
+            outputs = [_guarded(np.full_like(x, 0xFF), at_end) for x in expected]
             operands = [_guarded(_bytes(values[t.id], t, plan), at_end) for t in step.inputs]
             scratch = _guarded(np.full(scratch_bytes, 0xFF, np.uint8), at_end)
             # A thread takes its own tasks in order, and then any that others have left.

@@ -12,6 +12,7 @@ from jaxgraph.compiler.arguments import Arguments, as_array, at_shapes, by_id
 from jaxgraph.driver.compare import Comparison
 from jaxgraph.driver.diagnosis import first_divergence
 from jaxgraph.driver.expectation import Expectation
+from jaxgraph.driver.tolerance import Winograd
 from jaxgraph.graph import Graph, GraphError, Op
 from jaxgraph.reference import Array, store
 
@@ -42,8 +43,13 @@ class CheckResult:
         return self.status != "FAILED"
 
     @property
+    def widened(self) -> bool:
+        """Some output agrees only within a widened tolerance."""
+        return any(c.widened for c in self.outputs)
+
+    @property
     def errors(self) -> int:
-        return sum(c.errors or c.drifting for c in self.outputs if not c.passed)
+        return sum(c.mismatches for c in self.outputs)
 
     @property
     def total(self) -> int:
@@ -73,11 +79,11 @@ def check(
     """
     if isinstance(program, compiler.Program):
         _require_constants(program, expected.inputs if expected else by_id(graph, inputs or {}))
-        options = {f.name: getattr(program.options, f.name) for f in fields(program.options)}
+        options = keywords(program.options)
     expected = expected or expect(graph, seed=seed, inputs=inputs, exact=exact)
-    comparisons = expected.compare(_run(expected, program, options))
+    comparisons = _compare(expected, program, options)
     if not (wrong := [c for c in comparisons if not c.passed]):
-        if doubt := expected.doubt():
+        if doubt := "; ".join(f"tensor {c.tensor.id} {c.doubt}" for c in comparisons if c.doubt):
             return CheckResult("MISTRUSTED", f"the values agree, but {doubt}", comparisons, seed)
         return CheckResult("PASSED", "\n".join(map(str, comparisons)), comparisons, seed)
     result = CheckResult("FAILED", "\n".join(map(str, wrong)), comparisons, seed)
@@ -108,6 +114,10 @@ def with_inputs(graph: Graph, inputs: Arguments) -> tuple[Graph, dict[int, Array
     return at_shapes(graph, {t.id: given.get(t.id, t).shape for t in graph.inputs}), given
 
 
+def keywords(options: compiler.Options) -> dict[str, Any]:
+    return {f.name: getattr(options, f.name) for f in fields(options)}
+
+
 def _require_constants(program: compiler.Program, inputs: Mapping[int, Any]) -> None:
     for tensor in program.graph.inputs:
         if tensor.id not in inputs and tensor not in program.inputs:
@@ -116,6 +126,19 @@ def _require_constants(program: compiler.Program, inputs: Mapping[int, Any]) -> 
                 hint="pass the same constants as `inputs`",
                 source=program.graph.source,
             )
+
+
+def _compare(
+    expected: Expectation, program: Runnable | None, options: Mapping[str, Any]
+) -> tuple[Comparison, ...]:
+    outputs = _run(expected, program, options)
+    return expected.compare(outputs, _may_use_winograd(compiler.Options(**options)))
+
+
+def _may_use_winograd(options: compiler.Options) -> Winograd:
+    if any(engine.startswith("gpu") for engine in (options.engine, *options.place.values())):
+        return True  # cuDNN chooses for itself
+    return options.kernels != "xla" and options.winograd
 
 
 def _run(expected: Expectation, program: Runnable | None, options: Mapping[str, Any]) -> Outputs:
@@ -127,12 +150,13 @@ def _run(expected: Expectation, program: Runnable | None, options: Mapping[str, 
     if not isinstance(program, compiler.Program):
         return program(inputs)
     bound = program.bind({t.id: inputs[t.id] for t in program.inputs})
+    bound.poison()
     bound()
     return bound.outputs()
 
 
 def _agrees(expected: Expectation, options: Mapping[str, Any]) -> bool:
-    return all(c.passed for c in expected.compare(_run(expected, None, options)))
+    return all(c.passed for c in _compare(expected, None, options))
 
 
 def _diagnosed(

@@ -8,15 +8,12 @@ import numpy as np
 from jaxgraph.driver import tolerance
 from jaxgraph.driver.compare import Comparison, Target
 from jaxgraph.driver.fill import ATTEMPT_GAINS, sample_inputs
-from jaxgraph.driver.perturbation import run_fused, run_perturbed, run_unrounded
-from jaxgraph.graph import Graph, GraphError
-from jaxgraph.graph.subgraphs import upstream
+from jaxgraph.driver.perturbation import run_unrounded
+from jaxgraph.driver.tolerance import Winograd
+from jaxgraph.driver.widening import Judge
+from jaxgraph.graph import Graph, GraphError, Tensor
+from jaxgraph.graph.errors import blame
 from jaxgraph.reference import Array
-
-# (noise amplitude, factor on its effect) for each mirrored pair of perturbed runs. Weak noise
-# measures smooth sensitivity; strong noise reaches every tie that rounding could have crossed.
-PERTURBATIONS = ((1.0, 6.0), (6.0, 1.5), (1.0, 6.0), (1.0, 6.0), (6.0, 1.5), (1.0, 6.0))
-MANY_ERRORS = 1000
 
 
 class Expectation:
@@ -24,11 +21,10 @@ class Expectation:
 
     def __init__(self, graph: Graph, inputs: Mapping[int, Array], *, exact: bool = False) -> None:
         self.graph, self.inputs, self.exact = graph, dict(inputs), exact
-        values, relative = run_unrounded(graph, inputs), tolerance.relative_tolerances(graph)
-        self.targets = {
-            t.id: Target(t, values.pop(t.id), relative[t.id], exact) for t in graph.outputs
-        }
-        self._perturbed = dict.fromkeys(self.targets, 0)
+        with blame(source=graph.source):
+            values = run_unrounded(graph, inputs)
+        self.targets = {t.id: Target(t, values.pop(t.id), exact) for t in graph.outputs}
+        self._judges: dict[Winograd, dict[int, Judge]] = {}
 
     @classmethod
     def sample(
@@ -51,15 +47,31 @@ class Expectation:
 
     def doubt(self) -> str:
         """Why a match would prove little, if it would."""
-        doubts = ((tensor_id, target.doubt()) for tensor_id, target in self.targets.items())
+        doubts = ((i, judge.doubt()) for i, judge in self._judges_for(False).items())
         return "; ".join(f"tensor {tensor_id} {doubt}" for tensor_id, doubt in doubts if doubt)
 
-    def compare(self, outputs: Mapping[int, Any]) -> tuple[Comparison, ...]:
-        """Judge `{tensor id: array}`, one comparison for each output of the graph."""
-        return tuple(self._compare(target, outputs) for target in self.targets.values())
+    def compare(
+        self, outputs: Mapping[int, Any], winograd: Winograd = True
+    ) -> tuple[Comparison, ...]:
+        """Judge `{tensor id: array}`, from a program that may or may not use Winograd's method."""
+        return tuple(
+            judge.compare(self._output(self.targets[tensor_id].tensor, outputs))
+            for tensor_id, judge in self._judges_for(winograd).items()
+        )
 
-    def _compare(self, target: Target, outputs: Mapping[int, Any]) -> Comparison:
-        tensor = target.tensor
+    def _judges_for(self, winograd: Winograd) -> dict[int, Judge]:
+        graph = self.graph
+        if not any(tolerance.may_use_winograd(op, winograd) for op in graph.ops):
+            winograd = False  # so that all programs share the further reference runs
+        if winograd not in self._judges:
+            relative = tolerance.relative_tolerances(graph, winograd)
+            self._judges[winograd] = {
+                i: Judge(graph, self.inputs, target, relative[i], winograd)
+                for i, target in self.targets.items()
+            }
+        return self._judges[winograd]
+
+    def _output(self, tensor: Tensor, outputs: Mapping[int, Any]) -> Array:
         got = np.asarray(outputs[tensor.id]) if tensor.id in outputs else None
         if got is None or (got.shape, got.dtype) != (tensor.shape, tensor.dtype.numpy):
             found = "missing" if got is None else f"{got.dtype}{list(got.shape)}"
@@ -67,24 +79,4 @@ class Expectation:
                 f"output {tensor.id} should be {tensor.type}, but is {found}",
                 source=self.graph.source,
             )
-        # Each refinement only widens the tolerance, so it waits until some element needs it.
-        while not (comparison := target.compare(got)).passed and self._refine(target, comparison):
-            pass
-        return comparison
-
-    def _refine(self, target: Target, failed: Comparison) -> bool:
-        """Widen `target` by one more step, unless none is left that could explain `failed`."""
-        tensor, done = target.tensor, self._perturbed[target.tensor.id]
-        hopeless = done >= 2 and failed.errors > max(tensor.size / 4, MANY_ERRORS)
-        if self.exact or not target.relative or hopeless or done == len(PERTURBATIONS):
-            return False
-        if target.spread is None:
-            target.widen_by_rows()
-            return True
-        self._perturbed[tensor.id] += 1
-        (amplitude, factor), part = PERTURBATIONS[done], upstream(self.graph, [tensor])
-        if done == 1:  # only to learn where that is finite and the reference is not
-            target.widen(run_fused(part, self.inputs)[tensor.id], factor=0)
-        for signed in (amplitude, -amplitude):
-            target.widen(run_perturbed(part, self.inputs, done, signed)[tensor.id], factor)
-        return True
+        return got

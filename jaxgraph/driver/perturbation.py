@@ -11,10 +11,15 @@ import numpy as np
 from jaxgraph import reference
 from jaxgraph.driver import tolerance
 from jaxgraph.driver.reductions import PRODUCTS, QUANTIZERS, reduction_length
+from jaxgraph.driver.tolerance import Winograd
 from jaxgraph.graph import DType, Graph, Op, Tensor
+from jaxgraph.graph.subgraphs import upstream
 from jaxgraph.reference import Array
 
 BLOCK = 1 << 15
+# Weak noise measures smooth sensitivity; strong noise reaches every tie that rounding could cross.
+WEAK, STRONG = 1.0, 6.0
+LIFELIKE = 0.5  # a rounding error is about half of the largest that it can be
 UNREAD = np.empty(0)  # stands in for a result that no op reads, to save rounding it
 
 
@@ -36,17 +41,31 @@ def run_fused(graph: Graph, inputs: Mapping[int, Array]) -> dict[int, Array]:
 
 
 def run_perturbed(
-    graph: Graph, inputs: Mapping[int, Array], seed: int, amplitude: float
+    graph: Graph, inputs: Mapping[int, Array], winograd: Winograd, seed: int, amplitude: float
 ) -> dict[int, Array]:
     """The same with noise. A negative `amplitude` mirrors the noise of a positive one."""
-    return _Run(graph, seed, amplitude).outputs(inputs)
+    return _Run(graph, seed, amplitude, winograd).outputs(inputs)
+
+
+def run_lifelike(
+    graph: Graph, inputs: Mapping[int, Array], winograd: Winograd, seed: int, sign: float
+) -> dict[int, Array]:
+    """The same with as much noise as a right implementation has, rather than the most it may."""
+    return _LifelikeRun(graph, seed, sign, winograd).outputs(inputs)
 
 
 class _Run:
-    def __init__(self, graph: Graph, seed: int, amplitude: float, rounds: bool = True) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        seed: int,
+        amplitude: float,
+        winograd: Winograd = False,
+        rounds: bool = True,
+    ) -> None:
         self.graph, self.amplitude, self.rng = graph, amplitude, np.random.default_rng(seed)
-        self.steps = self.rng.choice(np.array([amplitude, -amplitude], np.float32), 4 * BLOCK)
-        self.wanted, self.rounds = {t.id for t in graph.outputs}, rounds
+        self.signs = self.rng.choice(np.array([1, -1], np.float32), 4 * BLOCK)
+        self.wanted, self.winograd, self.rounds = {t.id for t in graph.outputs}, winograd, rounds
         self.results: dict[int, Array] = {}
         self.after_ties: set[int] = set()  # tensors that depend on a quantized result
 
@@ -62,7 +81,7 @@ class _Run:
         return [self.stored(op, t, y) if self.graph.consumers[t.id] else UNREAD for t, y in pairs]
 
     def noisy(self, op: Op, operands: Sequence[Array]) -> list[Array]:
-        noise = tolerance.op_noise(self.graph, op)
+        noise = tolerance.op_noise(self.graph, op, self.winograd)
         if not noise.arithmetic:
             return reference.evaluate(op, operands)
         cancels = op.kind not in tolerance.WITHOUT_CANCELLATION
@@ -106,9 +125,23 @@ class _Run:
         moved = np.array(value, np.float32, order="C")
         for start in range(0, moved.size, BLOCK):
             piece = moved.reshape(-1)[start : start + BLOCK]
-            size, at = np.abs(piece), self.rng.integers(len(self.steps) - BLOCK)
-            shift = distance(size) * self.steps[at : at + piece.size]
+            size, at = np.abs(piece), self.rng.integers(len(self.signs) - BLOCK)
+            shift = distance(size) * (self.signs[at : at + piece.size] * self.amplitude)
             piece += np.where((size > 0) & (size < tolerance.SENTINEL), shift, 0)
             if self.amplitude > 0:
                 piece[size < tolerance.SUBNORMAL] = 0
         return moved
+
+
+class _LifelikeRun(_Run):
+    """Only the ops before a Quantize get strong noise, since one tie can move a whole tensor."""
+
+    def __init__(self, graph: Graph, seed: int, sign: float, winograd: Winograd) -> None:
+        super().__init__(graph, seed, sign, winograd)
+        quantized = [op.outputs[0] for op in graph.ops if op.kind in QUANTIZERS]
+        self.sign, self.before_ties = sign, {op.id for op in upstream(graph, quantized).ops}
+
+    def step(self, op: Op, operands: Sequence[Array]) -> list[Array]:
+        self.amplitude = self.sign * (STRONG if op.id in self.before_ties else LIFELIKE)
+        self.after_ties.clear()  # a tie falls the other way only if the noise takes it there
+        return super().step(op, operands)

@@ -57,6 +57,7 @@ class Variant:
     transfers: int = 0  # copies between devices in each run
     transfer_bytes: int = 0
     transfer_ms: float | None = None  # for all of them; `timing` includes it
+    widened: bool = False  # it passed its check only within a widened tolerance
 
 
 @dataclass(repr=False)
@@ -102,12 +103,22 @@ class CaseResult:
         if gain := self.gain_over("unfused"):
             noise = ", within noise" if gain.within_noise else ""
             lines.append(f"  fused is {gain.value:.2f}x as fast as unfused{noise}")
-        remarks = (*self.message.splitlines(), *self.notes)
+        remarks = filter(None, (*self.message.splitlines(), self.widening, *self.notes))
         return "\n".join([*lines, *(f"  {line}" for line in remarks)])
 
     @property
     def failed(self) -> bool:
         return self.status in _BAD and not self.excused
+
+    @property
+    def widened(self) -> bool:
+        return any(variant.widened for variant in self.variants.values())
+
+    @property
+    def widening(self) -> str:
+        """Which programs needed a widened tolerance, in words."""
+        names = ", ".join(name for name, variant in self.variants.items() if variant.widened)
+        return names and f"the tolerance was widened for: {names}"
 
     @property
     def fused(self) -> Variant | None:

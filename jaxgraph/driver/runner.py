@@ -17,7 +17,7 @@ from jaxgraph.compiler.arguments import Arguments
 from jaxgraph.compiler.options import find_device
 from jaxgraph.driver import variants
 from jaxgraph.driver.cases import Case, Settings
-from jaxgraph.driver.check import check, expect, with_inputs
+from jaxgraph.driver.check import check, expect, keywords, with_inputs
 from jaxgraph.driver.cold import rotating
 from jaxgraph.driver.conv.problem import ConvProblem
 from jaxgraph.driver.expectation import Expectation
@@ -164,11 +164,12 @@ class _Evaluation:
 
     def _check(self, name: str, contender: Contender, expected: Expectation) -> None:
         """Judge the very buffers that will be timed."""
-        result, graph = (
-            self.result,
-            replace(self.graph, source=""),
-        )  # the repro line is ours to give
-        outcome = check(graph, expected=expected, program=lambda _: contender.bound.outputs())
+        result, options = self.result, keywords(contender.program.options)
+        graph = replace(self.graph, source="")  # the repro line is ours to give
+        outcome = check(
+            graph, expected=expected, program=lambda _: contender.bound.outputs(), **options
+        )
+        result.variants[name].widened = outcome.widened
         if name == "fused" or not outcome.passed:
             result.status = Status(outcome.status)
             result.compared, result.mismatches = outcome.total, outcome.errors
@@ -181,7 +182,7 @@ class _Evaluation:
 
     def _compare_two_runs(self, contender: Contender) -> None:
         first = contender.bound.outputs()
-        contender.bound()
+        contender.run_poisoned()
         for tensor_id, again in contender.bound.outputs().items():
             if np.asarray(again).tobytes() != np.asarray(first[tensor_id]).tobytes():
                 raise Verdict(Status.FAILED, "", f"output {tensor_id} differs between two runs")

@@ -1,19 +1,22 @@
 """How far a right implementation may lie from the reference.
 
 Every op has a noise: the relative error that rounding may add to its result. It depends on the
-op's kind, types and reduction length, and on nothing else.
+op's kind, types and reduction length, and on whether Winograd's method may compute it.
 """
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import ml_dtypes
 import numpy as np
 
 from jaxgraph import reference
-from jaxgraph.driver.reductions import CONVOLUTIONS, PRODUCTS, reduction_length
+from jaxgraph.driver.reductions import CONVOLUTIONS, PRODUCTS, channels, reduction_length
 from jaxgraph.graph import DType, Graph, Op
 from jaxgraph.reference import Array
+
+Winograd = bool | Literal["always"]  # as the option of that name
 
 F32 = 2.0**-24  # half the distance from 1 to the next f32
 BF16, F16 = 2.0**-9, 2.0**-12  # about the root mean square error of rounding to each
@@ -40,14 +43,14 @@ class Noise:
     operands: float = 0.0  # of a product that may round its operands, beside each operand
 
 
-def op_noise(graph: Graph, op: Op) -> Noise:
+def op_noise(graph: Graph, op: Op, winograd: Winograd) -> Noise:
     if reference.lookup(op).exact or all(t.dtype.is_integer for t in (*op.inputs, *op.outputs)):
         return Noise()
     count = reduction_length(op)
     arithmetic = F32 * math.sqrt(count + (4 if op.kind in WITHOUT_CANCELLATION else 16))
     if op.kind not in PRODUCTS:
         return Noise(arithmetic)
-    if op.kind in CONVOLUTIONS and _has_several_taps(op):
+    if may_use_winograd(op, winograd):
         arithmetic = math.hypot(arithmetic, WINOGRAD)
     narrow = OPTIONAL_ROUNDING.get(op.inputs[0].dtype, 0.0)
     if (mode := op.attrs.get("accumulation_mode", "strict")) in ("relaxed", "any", "f16"):
@@ -58,18 +61,26 @@ def op_noise(graph: Graph, op: Op) -> Noise:
     return Noise(arithmetic, max(folded, 0.0 if narrow else NARROWED_OPERANDS[graph.fpmath.mode]))
 
 
-def _has_several_taps(op: Op) -> bool:
-    weights = op.outputs[0] if op.kind.endswith("Weights") else op.inputs[1]
-    taps_lead = op.attrs["weights_format"].startswith("X")
-    return math.prod(weights.shape[:-2] if taps_lead else weights.shape[2:]) > 1
+def may_use_winograd(op: Op, winograd: Winograd) -> bool:
+    """Whether `op` is a convolution whose windows overlap, which is what the method gains from."""
+    if not winograd or op.kind not in CONVOLUTIONS or op.kind.endswith("Weights"):
+        return False
+    (data, weights, *_), attrs = op.inputs, op.attrs
+    is_depthwise = 1 < attrs["groups"] == channels(data, op) == channels(op.outputs[0], op)
+    if is_depthwise and winograd != "always":
+        return False
+    kernel = weights.shape[:-2] if attrs["weights_format"].startswith("X") else weights.shape[2:]
+    ones = (1,) * len(kernel)
+    axes = zip(kernel, attrs.get("dilations") or ones, attrs.get("strides") or ones, strict=True)
+    return any((taps - 1) * dilation >= stride for taps, dilation, stride in axes)
 
 
-def relative_tolerances(graph: Graph) -> dict[int, float]:
+def relative_tolerances(graph: Graph, winograd: Winograd = True) -> dict[int, float]:
     """For each tensor before its own rounding. Noises add in squares along the worst path."""
     before = {t.id: 0.0 for t in graph.inputs}
     after = dict(before)
     for op in graph.ops:
-        own = op_noise(graph, op)
+        own = op_noise(graph, op, winograd)
         inherited = max((after[t.id] for t in op.inputs), default=0.0)
         total = math.hypot(inherited, own.arithmetic, own.operands)
         for tensor in op.outputs:

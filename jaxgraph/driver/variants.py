@@ -42,6 +42,11 @@ class Contender:
     def impl(self) -> str:
         return implementation(self.bound.executable.partitions)
 
+    def run_poisoned(self) -> None:
+        """Run once, so that an element that is never stored cannot look right."""
+        self.bound.poison()
+        self.bound()
+
     def describe(self) -> Variant:
         executable = self.bound.executable
         analyses = [partition.compiled.memory_analysis() for partition in executable.partitions]
@@ -119,10 +124,10 @@ def _effect(graph: Graph, options: Options) -> tuple[Graph, list[str]] | None:
 
 def run_once(contenders: Mapping[str, Contender], settings: Settings, result: CaseResult) -> None:
     with _recording_events(settings, result):
-        contenders["fused"].bound()
-    if settings.timed:  # then check what a run leaves in buffers that were used before
+        contenders["fused"].run_poisoned()
+    if settings.timed:  # then check a run that is not the fused program's first
         for contender in contenders.values():
-            contender.bound()
+            contender.run_poisoned()
 
 
 def dispatch_ms(partitions: int, engine: str) -> float | None:

@@ -83,6 +83,8 @@ def _details(case: Case, result: CaseResult) -> list[str]:
     if verbose >= 1 and (fused := result.fused):
         counts = f"partitions: {fused.partitions} kernels: {fused.kernels}"
         lines.append(f"[INFO] {counts} implementation: {fused.impl}")
+    if verbose >= 1 and result.widened:
+        lines.append(f"[INFO] {result.widening}")
     if verbose >= 3:
         lines += [verbose_line(event) for event in result.events]
     if verbose >= 6 and result.compared:

@@ -143,6 +143,8 @@ def remarks(result: CaseResult) -> list[str]:
             lines.append(f"the difference between fused and {name} {verdict}")
     if (fused := result.timing()) and fused.spread > _UNSTEADY:
         lines.append(f"the rounds vary by {fused.spread:.0%}: something else may be running")
+    if result.widened:
+        lines.append(result.widening)
     return lines + [f"note: {note}" for note in result.notes]
 
 

@@ -1,14 +1,15 @@
 """`check` must catch each of these faults in each kind of graph."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from jaxgraph.compiler import compile
 from jaxgraph.driver.check import check, expect
-from jaxgraph.frontend import Builder
+from jaxgraph.frontend import Builder, load
 
 TYPES = ["f32", "bf16", "int8"]
 SEEDS = range(3)
@@ -200,3 +201,79 @@ def test_f32_products_taken_in_f16():
         return {y.id: a @ w}
 
     assert check(b.build(), program=narrowed).status == "FAILED"
+
+
+def mlp(dtype, rows, *widths):
+    b = Builder(dtype)
+    x = b.input("x", [rows, widths[0]])
+    for n, shape in enumerate(pairwise(widths)):
+        x = b.op("GELU", x) if n else x
+        x = b.op("MatMul", x, b.constant("w", shape), b.constant("bias", shape[1:]))
+    return b.build()
+
+
+def attention(dtype, heads, queries, keys):
+    b = Builder(dtype)
+    q, k, v = (b.input("", [heads, n, 64]) for n in (queries, keys, keys))
+    scores = b.op("MatMul", q, k, transpose_b=True) / b.input("scale", [1])
+    b.op("SoftMax", scores + b.input("mask", [queries, keys]), axis=-1) @ v
+    return b.build()
+
+
+NARROW_GRAPHS = {
+    "MLP": lambda dtype: mlp(dtype, 64, 128, 256, 128),
+    "MLP of one row": lambda dtype: mlp(dtype, 1, 64, 128, 100),
+    "MLP of eight layers": lambda dtype: mlp(dtype, 32, *[96] * 9),
+    "attention": lambda dtype: attention(dtype, 4, 100, 128),
+    "attention of one query": lambda dtype: attention(dtype, 32, 1, 256),
+}
+
+
+def verdicts_when_scaled(graph, *factors):
+    right, (output,) = expect(graph), graph.outputs
+    y = np.asarray(compile(graph)(right.inputs)[output.id]).astype(np.float32)
+    programs = [lambda _, by=by: {output.id: (y * by).astype(output.dtype.numpy)} for by in factors]
+    return [check(graph, expected=right, program=program) for program in programs]
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+@pytest.mark.parametrize("name", NARROW_GRAPHS)
+def test_a_gain_that_is_off_by_one_percent(name, dtype):
+    results = verdicts_when_scaled(NARROW_GRAPHS[name](dtype), 1, 1.01, 0.99)
+    assert [result.status for result in results] == ["PASSED", "FAILED", "FAILED"]
+
+
+def test_a_gain_that_is_off_in_the_shipped_gated_mlp():
+    graph = load("layers/gated_mlp")
+    results = verdicts_when_scaled(graph, 1, 1.01)
+    assert [result.status for result in results] == ["PASSED", "FAILED"]
+    assert "too large, where rounding explains" in results[1].message
+
+
+def test_noise_of_a_few_times_the_honest_error():
+    noise = np.random.default_rng(0).normal(1, 0.012, (64, 128))
+    (result,) = verdicts_when_scaled(NARROW_GRAPHS["MLP"]("bf16"), noise)
+    assert result.status == "FAILED"
+    assert "the typical error is" in result.message
+
+
+@pytest.mark.parametrize("wrong", [np.floor, np.trunc, np.ceil])
+@pytest.mark.parametrize(("layers", "at"), [(2, 0), (3, 0), (3, 1), (4, 2), (3, 2)])
+@pytest.mark.parametrize("last", ["Quantize", "Dequantize"])
+def test_wrong_rounding_inside_an_int8_chain(last, layers, at, wrong):
+    b = Builder()
+    q = b.input("x", [128, 64], "s8")
+    for _ in range(layers):
+        w = b.op("Dequantize", b.input("w", [64, 64], "s8"), scales=[0.0037])
+        q = b.op("Quantize", b.op("Dequantize", q, scales=[0.1]) @ w, scales=[0.1], dtype="s8")
+    y = b.op("Dequantize", q, scales=[0.1]) if last == "Dequantize" else q
+    graph = b.build()
+
+    def chain(inputs, rounding):
+        q, *weights = (inputs[t.id].astype(np.float32) for t in graph.inputs)
+        for n, w in enumerate(weights):
+            q = (rounding if n == at else np.rint)(q @ w * np.float32(0.0037)).clip(-128, 127)
+        return {y.id: (q * np.float32(0.1) if last == "Dequantize" else q).astype(y.dtype.numpy)}
+
+    assert check(graph, program=partial(chain, rounding=np.rint)).status == "PASSED"
+    assert check(graph, program=partial(chain, rounding=wrong)).status == "FAILED"

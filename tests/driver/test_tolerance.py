@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxgraph.driver.check import check
+from jaxgraph.driver.check import check, expect
 from jaxgraph.driver.tolerance import relative_tolerances
 from jaxgraph.frontend import Builder
 
@@ -164,3 +164,26 @@ def test_tolerance_follows_type_and_reduction_length_alone():
     assert tolerance("f32", 2, 64) == tolerance("f32", 500, 64)
     assert tolerance("f32", 2, 64) < tolerance("f32", 2, 4096) < 1e-4
     assert tolerance("f32", 2, 4096) < tolerance("f16", 2, 64) < tolerance("bf16", 2, 64) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("weights", "attrs", "options", "verdict"),
+    [
+        ([3, 3, 8, 8], {}, {}, "PASSED"),
+        ([3, 3, 8, 8], {}, {"winograd": False}, "FAILED"),
+        ([3, 3, 8, 8], {}, {"kernels": "xla"}, "FAILED"),
+        ([3, 3, 8, 8], {"strides": [3, 3]}, {}, "FAILED"),
+        ([1, 1, 8, 8], {}, {}, "FAILED"),
+        ([3, 3, 1, 8], {"groups": 8}, {}, "FAILED"),
+    ],
+)
+def test_winograds_error_is_allowed_only_where_it_can_run(weights, attrs, options, verdict):
+    b = Builder()
+    y = b.op("Convolution", b.input("x", [1, 12, 12, 8]), b.input("w", weights), **attrs)
+    expected = expect(graph := b.build())
+    off = expected.outputs[y.id].copy()
+    off.flat[np.abs(off).argmax()] *= 1 + 2.5e-5
+    for asked, wanted in [({"winograd": False}, "FAILED"), (options, verdict)]:
+        assert (
+            check(graph, expected=expected, program=lambda _: {y.id: off}, **asked).status == wanted
+        )
