@@ -33,14 +33,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
 
+    from jaxgraph.cli.precheck import refusals
     from jaxgraph.driver.environment import own_process
     from jaxgraph.driver.processes import start_ahead
     from jaxgraph.graph import GraphError
 
     own_process()
-    if argv is None and command in _SWEEPS:
-        start_ahead(f"jaxgraph.cli.{command}")
     try:
+        # Under benchdnn, such a file has a status line and a place in the summary.
+        if command in ("bench", "check") and (errors := refusals(words[1:])):
+            for refusal in errors:
+                print_error(refusal)
+            return BAD_INPUT
+        if argv is None and command in _SWEEPS:
+            start_ahead(f"jaxgraph.cli.{command}")
         try:
             return _run(command, words[1:])
         finally:

@@ -7,8 +7,9 @@ import argparse
 import sys
 
 from jaxgraph.cli import BAD_INPUT, FAILED, print_error
-from jaxgraph.cli.sweep import add_sweep_options, sweep, text_stream
+from jaxgraph.cli.sweep import add_sweep_options, no_case_left, sweep, text_stream
 from jaxgraph.driver.commandline import CommandLine, UnknownOption
+from jaxgraph.driver.knobs import parse_summary
 from jaxgraph.graph import GraphError
 from jaxgraph.report.benchdnn import BenchdnnView
 from jaxgraph.report.text import printable
@@ -28,10 +29,14 @@ def run(args: argparse.Namespace) -> int:
         return BAD_INPUT if isinstance(error, UnknownOption) else FAILED
     if not line.names_cases:
         raise GraphError("there is no case to run", hint="give --case, --batch or a descriptor")
+    if not line.cases:
+        print_error(no_case_left())
+        return FAILED
     if line.ignored:
         ignored = printable(" ".join(line.ignored))
         print(f"note: no case follows, so this has no effect: {ignored}", file=sys.stderr)
-    results = sweep(args, line.cases, BenchdnnView(text_stream(args), sys.stderr))
+    view = BenchdnnView(text_stream(args), sys.stderr, parse_summary(line.summary))
+    results = sweep(args, line.cases, view)
     if line.saw_unknown_option:
         return BAD_INPUT
     return FAILED if any(result.failed for result in results) else 0

@@ -14,11 +14,12 @@ _CHOOSING = """choosing cases:
   --batch=FILE          read more words from FILE
   --graph               graph files follow
   --conv, --deconv      descriptors follow, such as mb2ic3ih224oc64kh7sh2ph3
-  --reset               restore every knob to its default"""
+  --reset               restore every knob and filter to its default"""
 _SECTIONS: dict[str, Callable[[Knob], bool]] = {
     "global options": lambda knob: knob.is_global,
-    "knobs (A,B runs both)": lambda knob: not knob.is_global and "graph" in knob.drivers,
-    "knobs under --conv and --deconv": lambda knob: "graph" not in knob.drivers,
+    "filters, until --reset": lambda knob: not (knob.is_global or knob.takes_list),
+    "knobs (A,B runs both)": lambda knob: knob.takes_list and "graph" in knob.drivers,
+    "knobs under --conv and --deconv": lambda knob: knob.takes_list and "graph" not in knob.drivers,
 }
 _HELP_COLUMN = 24
 

@@ -121,11 +121,16 @@ def sweep(
     return ordered
 
 
+def no_case_left() -> GraphError:
+    hint = r"see the batch file, and --match, which reads its pattern as grep does: a\|b"
+    return GraphError("there is no case to run", hint=hint)
+
+
 def sweep_with_tables(
     command: str, args: argparse.Namespace, cases: Sequence[Case], reports: Reports | None = None
 ) -> int:
     if not cases:
-        raise GraphError("there is no case to run", hint="see the batch file, and --match")
+        raise no_case_left()
     display = TableView(make_console(text_stream(args)), command, len(cases))
     failures = [result for result in sweep(args, cases, display, reports) if result.failed]
     if any(result.bad_input for result in failures):

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxgraph.frontend.shipped import cases_folder, find_case
 from jaxgraph.graph import GraphError
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.files import read_text
-from jaxgraph.graph.limits import MAX_BATCH_BYTES
+from jaxgraph.graph.limits import MAX_BATCH_BYTES, MAX_BATCH_WORDS
+from jaxgraph.graph.shipped import cases_folder, find_case
 
 _COMMENT = re.compile(r"(?<!\S)#.*")
 
@@ -58,17 +59,26 @@ def _first(name: str, folders: list[Path]) -> Path | None:
     return next((path for path in candidates if exists(path) and not is_folder(path)), None)
 
 
-def read_words(path: Path) -> Iterator[str]:
-    return split_words(read_text(path, MAX_BATCH_BYTES))
+def read_words(path: Path) -> list[str]:
+    """One more than the limit at most."""
+    words = split_words(read_text(path, MAX_BATCH_BYTES))
+    if kept := list(itertools.islice(words, MAX_BATCH_WORDS + 1)):
+        return kept
+    raise GraphError("the batch file is empty", source=str(path))
 
 
 def split_words(text: str) -> Iterator[str]:
-    """`#` starts a comment; a word that ends in a backslash is glued to the next. No quoting."""
-    pieces = []
+    """`#` starts a comment. A backslash after a word, even apart, glues it to the next."""
+    pieces: list[str] = []
+    previous = ""
     for word in _COMMENT.sub("", text.replace("\r", "\n")).split():
-        pieces.append(word.removesuffix("\\"))
-        if not word.endswith("\\"):
-            yield "".join(pieces)
+        # Glued on, an option could only be a mistake: this is a break as a shell has them.
+        shell_break = previous == "\\" and word.startswith("--")
+        if shell_break or not (previous.endswith("\\") or word == "\\"):
+            if any(pieces):
+                yield "".join(pieces)
             pieces.clear()
+        pieces.append(word.removesuffix("\\"))
+        previous = word
     if any(pieces):
         yield "".join(pieces)

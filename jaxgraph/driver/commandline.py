@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +13,14 @@ from jaxgraph.driver import batch
 from jaxgraph.driver.cases import Case
 from jaxgraph.driver.conv.descriptor import looks_like_descriptor
 from jaxgraph.driver.expand import Subject, Texts, count_cases, expand
-from jaxgraph.driver.knobs import ALIASES, BY_NAME, DRIVERS, WITHOUT_EFFECT
+from jaxgraph.driver.knobs import (
+    ALIASES,
+    BY_NAME,
+    DRIVERS,
+    GLOBAL_FILTER,
+    LOCAL_FILTER,
+    WITHOUT_EFFECT,
+)
 from jaxgraph.graph import GraphError, limits
 from jaxgraph.graph.errors import suggest
 from jaxgraph.graph.files import read_bytes
@@ -43,7 +49,8 @@ class CommandLine:
     defaults: Texts = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)  # options after the last case
-    names_cases: bool = False  # even if a batch file is empty, or --match keeps none
+    names_cases: bool = False  # even if a batch file has only options, or --match keeps none
+    summary: str = ""  # the last --summary, which holds for the whole run
     saw_unknown_option: bool = False
 
     def __post_init__(self) -> None:
@@ -72,14 +79,16 @@ class CommandLine:
         self.names_cases = end > 0
         for word in words[end:]:
             self._take(word)
+        trailing = self._given
         if strict_order:
-            self.ignored = [word.text for word in words[end:]]
+            self.ignored = [word.text for word in words[end:] if word.name != "summary"]
             self._driver = ""
         else:
-            self._final = self._given
+            self._final = trailing
         self._given = {}
         for word in words[:end]:
             self._take(word)
+        self.summary = (self._given | trailing).get("summary", "")
         for subject, given in self._subjects:
             self.cases += expand(subject, given, self.defaults, len(self.cases))
         return self
@@ -108,7 +117,7 @@ class CommandLine:
         try:
             if word.name == "plugin" and self._open_batches:
                 raise GraphError("a batch file cannot run code", hint="name it on the command line")
-            if knob.is_global and word.value:
+            if not knob.takes_list and word.value:
                 knob.parse(word.value)
             if knob.metavar and word.text == f"--{word.name}" and not word.value:
                 raise GraphError(f"needs a value: {knob.metavar}")
@@ -120,23 +129,26 @@ class CommandLine:
         except GraphError as error:
             error.source = ": ".join(filter(None, [f"--{word.name}", error.source]))
             raise
+        for rivals in (LOCAL_FILTER, GLOBAL_FILTER):
+            if word.name in rivals:
+                self._given |= dict.fromkeys(rivals, "")
         adds_up = word.name == "plugin" and before and word.value
         self._given[word.name] = f"{before}{os.pathsep}{word.value}" if adds_up else word.value
 
     def _reset(self) -> None:
         self._fail_refused_words()
-        self._given = {name: text for name, text in self._given.items() if BY_NAME[name].is_global}
+        self._given = _only_global(self._given)
 
     def _read_batch(self, name: str) -> None:
         path = self._lookup.find_batch(name)
         if path.resolve() in self._open_batches:
             raise GraphError("the batch file includes itself", source=name)
-        texts = list(itertools.islice(batch.read_words(path), limits.MAX_BATCH_WORDS + 1))
         self._batch_reads += 1
+        self._require(self._batch_reads, limits.MAX_BATCH_READS, "batch files")
+        texts = batch.read_words(path)
         self._batch_words += len(texts)
         self._open_batches.append(path.resolve())
         self._require(len(self._open_batches), limits.MAX_BATCH_DEPTH, "nested batch files")
-        self._require(self._batch_reads, limits.MAX_BATCH_READS, "batch files")
         self._require(self._batch_words, limits.MAX_BATCH_WORDS, "words in batch files")
         for word in _words(texts):
             try:
@@ -170,6 +182,9 @@ class CommandLine:
             subject = replace(subject, error=errors[0], stray_words=texts)
             self._refused = []
         given = self._given | self._final
+        overriding = [given.get(name, "") for name in GLOBAL_FILTER]
+        if any(overriding):
+            given.update(zip(LOCAL_FILTER, overriding, strict=True))
         self._case_count += count_cases(given)
         self._require(self._case_count, limits.MAX_CASES, "cases", subject.name)
         self._subjects.append((subject, given))
@@ -182,7 +197,7 @@ class CommandLine:
     def _fail_refused_words(self) -> None:
         """No case followed them, so they make a failed case of their own."""
         if self._refused:
-            given, self._given = self._given, {}
+            given, self._given = self._given, _only_global(self._given)
             self._add(Subject(self._driver or "graph", ""))
             self._given = given
 
@@ -205,6 +220,10 @@ def _words(texts: Iterable[str]) -> Iterator[Word]:
                 value = pending.pop()
                 text = f"{text}={value}"
             yield Word(text if is_flag and equals else name, "on" if is_flag else value, text)
+
+
+def _only_global(given: Texts) -> dict[str, str]:
+    return {name: text for name, text in given.items() if BY_NAME[name].is_global}
 
 
 def _mixes_forms(before: str, now: str) -> bool:

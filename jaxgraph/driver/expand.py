@@ -13,7 +13,7 @@ from jaxgraph.driver.cases import Case, GraphFile, Problem, Settings
 from jaxgraph.driver.conv.descriptor import parse_descriptor
 from jaxgraph.driver.conv.problem import ConvProblem
 from jaxgraph.driver.conv.setup import ConvSetup
-from jaxgraph.driver.knobs import BY_NAME, KNOBS, OUTER_LOOPS, Knob
+from jaxgraph.driver.knobs import BY_NAME, KNOBS, OUTER_LOOPS, Knob, Spot
 from jaxgraph.driver.results import Status, Verdict
 from jaxgraph.frontend.overrides import Overrides
 from jaxgraph.graph import GraphError
@@ -34,7 +34,7 @@ class Subject:
 
 def count_cases(given: Texts) -> int:
     """The most cases that `expand` makes of one subject."""
-    lists = (text for name, text in given.items() if not BY_NAME[name].is_global)
+    lists = (text for name, text in given.items() if BY_NAME[name].takes_list)
     return _repeats(given) * math.prod(text.count(",") + 1 for text in lists)
 
 
@@ -46,8 +46,8 @@ def expand(subject: Subject, given: Texts, defaults: Texts, first_index: int) ->
         words = tuple(f"--{name}={given[name]}" for name in misplaced)
         subject = replace(subject, error=subject.error or GraphError(cause), stray_words=words)
     lists = {
-        name: [given[name]] if knobs[name].is_global else given[name].split(",")
-        for name in dict.fromkeys([*OUTER_LOOPS, *knobs])
+        name: given[name].split(",") if knobs[name].takes_list else [given[name]]
+        for name in dict.fromkeys([*OUTER_LOOPS.get(subject.driver, ()), *knobs])
         if name in given and name in knobs
     }
     index = first_index
@@ -60,7 +60,7 @@ def expand(subject: Subject, given: Texts, defaults: Texts, first_index: int) ->
 
 
 def _repeats(given: Texts) -> int:
-    return int(given.get("repeats-per-prb") or 1)
+    return max(int(given.get("repeats-per-prb") or 1), 1)
 
 
 class _Point:
@@ -81,27 +81,29 @@ class _Point:
         for name, knob in knobs.items():
             if self.texts[name]:
                 self._parse(knob)
-        self.canonical = self.fields["selection"]["canonical"] and subject.driver != "graph"
+        self.canonical = self.fields["none"]["canonical"] and subject.driver != "graph"
         self.name = subject.name  # a descriptor is respelt once it has been read
+        self.labels: dict[str, str] = {}
         self.problem = self._problem()
 
     def matches(self) -> bool:
-        pattern = self.fields["selection"].get("match")
-        return pattern is None or pattern.search(" ".join(self._repro())) is not None
+        patterns = filter(None, map(self.fields["none"].get, ("match", "global_match")))
+        found = all(pattern.search(" ".join(self._repro())) for pattern in patterns)
+        return found or self.subject.error is not None  # no filter hides a broken batch file
 
     def case(self, index: int) -> Case:
         settings = Settings(options=Options(**self.fields["options"]), **self.fields["settings"])
         verdict = self.verdict
-        if index < self.fields["selection"]["start"]:
+        if index < self.fields["none"]["start"]:
             verdict = Verdict(Status.SKIPPED, "Skip-start option hit")
-        elif settings.mode == "L":
-            verdict = verdict or Verdict(Status.LISTED)
-        name = " ".join([*self._words(is_global=False), self.name])
-        labels = {key.replace("-", "_"): text for key, text in self.texts.items()}
-        labels |= self.problem.labels() if isinstance(self.problem, ConvProblem) else {}
-        labels.setdefault("desc", " ".join([*self._words(is_global=False), self._last_word()]))
+        elif settings.mode == "L" and not self._is_bad():
+            verdict = Verdict(Status.LISTED)
+        knob_words = self._words("name")
+        name = " ".join([*knob_words, self.name])
+        labels = {key.replace("-", "_"): text for key, text in self.texts.items()} | self.labels
+        labels.setdefault("desc", " ".join([*knob_words, self._last_word()]))
         labels.setdefault("DESC", labels["desc"])
-        labels["attr"] = " ".join(w for w in self._words(is_global=False) if w.startswith("--attr"))
+        labels["attr"] = " ".join(word for word in knob_words if word.startswith("--attr"))
         driver = self.subject.driver
         return Case(index, driver, name, self._repro(), settings, self.problem, verdict, labels)
 
@@ -118,29 +120,40 @@ class _Point:
 
     def _problem(self) -> Problem | None:
         subject, fields = self.subject, self.fields["problem"]
-        if self.verdict:
-            return None
         if subject.driver == "graph":
+            if self.verdict:
+                return None
             return GraphFile(subject.name, subject.content, Overrides(**fields))
         try:
             descriptor = parse_descriptor(subject.name, deconv=subject.driver == "deconv")
         except GraphError as error:
             self._refuse(error)
             return None
-        descriptor = replace(descriptor, mb=fields.pop("mb") or descriptor.mb)
+        if "mb" in fields:
+            descriptor = replace(descriptor, mb=fields.pop("mb") or descriptor.mb)
         self.name = descriptor.text(self.canonical)
-        return ConvProblem(descriptor, ConvSetup(**fields))
+        problem = ConvProblem(descriptor, ConvSetup(**fields))
+        self.labels = problem.labels()
+        if "types" not in fields:  # they were refused, so the setup has only the default
+            self.labels |= dict.fromkeys(("cfg", "sdt", "ddt"), self.texts["dt"])
+        return None if self.verdict else problem
 
     def _refuse(self, error: GraphError) -> None:
-        refusal = Verdict(Status.UNTESTED_FAILED, "Bad input", str(error), bad_input=True)
-        self.verdict = self.verdict or refusal
+        """The first mistake is the verdict, even beside an absent feature."""
+        if not self._is_bad():
+            self.verdict = Verdict(Status.UNTESTED_FAILED, "Bad input", str(error), bad_input=True)
+
+    def _is_bad(self) -> bool:
+        return self.verdict is not None and self.verdict.bad_input
 
     def _repro(self) -> tuple[str, ...]:
         words = (
-            *self._words(is_global=True),
+            *self._words("front"),
             f"--{self.subject.driver}",
+            *self._words("globals"),
             *self.subject.stray_words,
-            *self._words(is_global=False),
+            *self._words("name"),
+            *self._words("filter"),
             self._last_word(),
         )
         return tuple(word for word in words if word)
@@ -148,11 +161,11 @@ class _Point:
     def _last_word(self) -> str:
         return f"--case={self.name}" if self.subject.driver == "graph" and self.name else self.name
 
-    def _words(self, is_global: bool) -> list[str]:
+    def _words(self, spot: Spot) -> list[str]:
         shown = [
             knob
             for name, knob in self.knobs.items()
-            if knob.in_repro and knob.is_global == is_global and self.texts[name]
-            if self.texts[name] != self.defaults[name] or (self.canonical and not is_global)
+            if knob.spot == spot and self.texts[name]
+            if self.texts[name] != self.defaults[name] or (self.canonical and spot == "name")
         ]
         return [f"--{k.name}={self.texts[k.name]}" if k.metavar else f"--{k.name}" for k in shown]

@@ -8,8 +8,6 @@ from jaxgraph.frontend.overrides import ShapeSpec
 from jaxgraph.graph import DType, FpMath, GraphError, Order
 from jaxgraph.graph.model import Property
 
-_DIMS = re.compile(r"[0-9]{1,18}(x[0-9]{1,18})*")
-
 
 def parse_in_shapes(text: str) -> dict[int, ShapeSpec]:
     return values.by_id(text, _shape_spec)
@@ -64,18 +62,12 @@ def _shape_spec(text: str) -> ShapeSpec:
         shape_text, layout = "", text
     if star and not layout:
         raise GraphError(f"{text!r} has no layout after the *")
-    shape = () if shape_text == "-" else _dims(shape_text) if shape_text else None
+    shape = () if shape_text == "-" else values.dims(shape_text) if shape_text else None
     if not layout:
         return ShapeSpec(shape)
-    if _DIMS.fullmatch(layout):
-        return ShapeSpec(shape, strides=_dims(layout))
+    if values.DIMS.fullmatch(layout):
+        return ShapeSpec(shape, strides=values.dims(layout))
     return ShapeSpec(shape, order=parse_tag(layout))
-
-
-def _dims(text: str) -> tuple[int, ...]:
-    if not _DIMS.fullmatch(text):
-        raise GraphError(f"{text!r} is not a shape such as 2x64x7x7, or - for a scalar")
-    return tuple(int(size) for size in text.split("x"))
 
 
 def _attributes(text: str) -> dict[str, str]:

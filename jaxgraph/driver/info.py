@@ -122,12 +122,27 @@ def subgraph(partition: Partition) -> Graph:
 
 
 def partition_kind(ops: Sequence[Op]) -> str:
-    """oneDNN's name for a partition, after its heaviest op."""
+    """oneDNN's name for a partition: attention's, or one after its heaviest op."""
     computing = [op for op in ops if "quantize" not in op.kind.lower()]
+    if _is_attention(ops):
+        return "quantized_sdp" if len(computing) < len(ops) else "sdp"
     family = _family(max(computing or ops, key=flops, default=None))
     if len(computing) < len(ops):
         family = f"quantized_{family}" if family in _QUANTIZED_FAMILIES else "misc_quantized"
     return f"{family}_post_ops"
+
+
+def _is_attention(ops: Sequence[Op]) -> bool:
+    """Whether a MatMul leads to a SoftMax, or to its gradient, and that to another MatMul."""
+    chain = ("MatMul", "SoftMax", "MatMul")
+    progress: dict[int, int] = {}  # how many links of the chain lie behind each tensor
+    for op in ops:
+        links = max((progress.get(t.id, 0) for t in op.inputs), default=0)
+        links += op.kind.startswith(chain[links])
+        if links == len(chain):
+            return True
+        progress |= {t.id: links for t in op.outputs}
+    return False
 
 
 def _family(op: Op | None) -> str:

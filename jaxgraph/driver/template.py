@@ -31,7 +31,7 @@ _GRAPH_TEMPLATES = {
 }
 _CONV_TEMPLATES = {
     "def": f"perf,%engine%,%impl%,%name%,%prb%,{_CONV_TIMES}",
-    "csv": f"perf,%engine%,%impl%,%name%,%dir%,%sdt%,%stag%,%wtag%,%dtag%,%alg%,%attr%,%DESC%,"
+    "csv": f"perf,%engine%,%impl%,%name%,%dir%,%sdt%,%stag%,%wtag%,%dtag%,%alg%,%attr%,%desc%,"
     f"{_CONV_TIMES}",
 }
 

@@ -9,6 +9,7 @@ from jaxgraph.graph import GraphError
 
 T = TypeVar("T")
 
+DIMS = re.compile(r"[0-9]{1,18}(x[0-9]{1,18})*")
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
@@ -16,6 +17,12 @@ def count(text: str) -> int:
     if not re.fullmatch(r"\+?[0-9]{1,20}", text):
         raise GraphError(f"{text!r} is not a whole number of 0 or more")
     return int(text)
+
+
+def dims(text: str) -> tuple[int, ...]:
+    if not DIMS.fullmatch(text):
+        raise GraphError(f"{text!r} is not a shape or strides such as 2x64x7x7")
+    return tuple(int(size) for size in text.split("x"))
 
 
 def number(text: str) -> float:

@@ -3,6 +3,6 @@
 from jaxgraph.frontend.builder import Builder, Value
 from jaxgraph.frontend.inference import infer
 from jaxgraph.frontend.loading import load, parse
-from jaxgraph.frontend.shipped import cases_folder, shipped_cases
+from jaxgraph.graph.shipped import cases_folder, shipped_cases
 
 __all__ = ["Builder", "Value", "cases_folder", "infer", "load", "parse", "shipped_cases"]

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxgraph.frontend.inference import infer_known
-from jaxgraph.frontend.shipped import find_case
 from jaxgraph.frontend.spellings import modernize
 from jaxgraph.graph import Graph, GraphError, Op, deserialize
 from jaxgraph.graph.errors import blame
+from jaxgraph.graph.shipped import find_case
 from jaxgraph.ops import definition
 from jaxgraph.ops.attributes import spatial_axes
 from jaxgraph.ops.windows import SHAPE_ATTRIBUTE

@@ -27,10 +27,16 @@ def perf_row(case: Case, result: CaseResult) -> str:
         measured = _measured(result, match["stat"])
         if (name := _name(match)) in measured:
             return f"{measured[name] / _UNITS[match['unit']]:g}"
-        return _identity(case, result).get(name, "")
+        text = _identity(case, result).get(name, "")
+        return _csv_cell(text) if case.settings.perf_template == "csv" else text
 
     template = _template(case)
     return _pattern(template).sub(fill, template)
+
+
+def _csv_cell(text: str) -> str:
+    """Quoted only for a comma, so that other names read as they do in benchdnn's rows."""
+    return '"' + text.replace('"', '""') + '"' if "," in text else text
 
 
 def _template(case: Case) -> str:
@@ -46,26 +52,27 @@ def _name(match: re.Match[str]) -> str:
 
 
 def _measured(result: CaseResult, stat: str) -> dict[str, float]:
-    timing, fused = result.timing(), result.fused
-    assert timing is not None and fused is not None
-    ms = {"0": timing.mean_ms, "+": timing.max_ms}.get(stat, timing.min_ms)
+    """Times and rates are 0 for a case that was not timed."""
+    timing, compile_ms = result.timing(), result.fused.compile_ms if result.fused else 0.0
+    ms = {"0": timing.mean_ms, "+": timing.max_ms}.get(stat, timing.min_ms) if timing else 0.0
+    runs_per_second = 1e3 / ms if ms else 0.0
     # Python cannot read the cycle counter, so clocks are time at the reported frequency.
     frequency = psutil.cpu_freq() if hasattr(psutil, "cpu_freq") else None
-    hertz = frequency.current * 1e6 if frequency else 0.0
+    hertz = frequency.current * 1e6 if frequency and timing else 0.0
     moved_bytes = result.input_bytes + result.output_bytes
     return {
         "time": ms,
         "clocks": ms / 1e3 * hertz,
         "freq": hertz,
         "ops": result.flops,
-        "flops": result.flops / ms * 1e3,
+        "flops": result.flops * runs_per_second,
         "ibytes": result.input_bytes,
         "obytes": result.output_bytes,
         "iobytes": moved_bytes,
-        "bw": moved_bytes / ms * 1e3,
+        "bw": moved_bytes * runs_per_second,
         "cpdtime": 0.0,  # there is no descriptor to create
-        "cptime": fused.compile_ms,
-        "ctime": fused.compile_ms,
+        "cptime": compile_ms,
+        "ctime": compile_ms,
     }
 
 

@@ -1,3 +1,4 @@
+import csv
 import json
 import re
 import shlex
@@ -107,7 +108,7 @@ def test_exit_codes_and_causes(capsys, words, code, benchdnn_code, cause):
 
 def test_benchdnn_lines_and_summary(capsys):
     words = ["--graph", "-v1", "--start=1", "--mb=1,2", CASE, "--reset", "--in-shapes=9:1", CASE]
-    outcome = jaxgraph(capsys, "benchdnn", *HERE, *words)
+    outcome = jaxgraph(capsys, "benchdnn", *HERE, "--summary=no-failures", *words)
     lines = [re.sub(r"\(\d+ ms\)", "(T)", line) for line in outcome.lines if "[INFO]" not in line]
     graph = "--kernels=xla --graph"
     assert outcome.code == 1 and lines[-1].startswith("total: ")
@@ -130,10 +131,95 @@ def test_benchdnn_timing_prints_perf_rows_only(capsys):
     assert [line[: len(start)] for line, start in zip(outcome.lines, starts, strict=True)] == starts
 
 
-def test_benchdnn_takes_an_empty_selection_but_not_an_empty_line(capsys):
-    outcome = jaxgraph(capsys, "benchdnn", "--match=nothing", CASE)
-    assert outcome.code == 0 and outcome.out.startswith("tests:0 ")
+@pytest.mark.parametrize(("command", "code"), [("benchdnn", 1), ("check", 2), ("bench", 2)])
+@pytest.mark.parametrize(
+    "words",
+    ["--batch=empty", "--batch=options", f"--match=nothing {CASE}", f"{CASE} --batch=empty"],
+)
+def test_a_run_of_no_case_or_of_an_empty_batch_file_fails(capsys, command, code, words):
+    Path("empty").touch()
+    Path("options").write_text("--mb=2")
+    outcome = jaxgraph(capsys, command, *words.split())
+    assert (outcome.code, outcome.out) == (code, "") and re.search("empty|no case", outcome.err)
+
+
+def test_benchdnn_refuses_an_empty_line(capsys):
     assert jaxgraph(capsys, "benchdnn", "--graph").code == 2
+
+
+def test_unreadable_files_are_refused_without_importing_jax():
+    Path("empty.json").touch()
+    Path("other.json").write_text("{}")
+    words = [
+        "empty.json",
+        "--jobs",
+        "1",
+        "--case",
+        "other.json",
+        "absent",
+        ".",
+        "--batch=empty.json",
+    ]
+    command = [sys.executable, "-X", "importtime", "-m", "jaxgraph", "bench", *words]
+    done = subprocess.run(command, capture_output=True, text=True)
+    blamed = re.findall(r"^error: ([^:]*):", done.stderr, re.MULTILINE)
+    assert blamed == ["empty.json", "other.json", "absent", ".", "empty.json"]
+    assert done.returncode == 2 and not re.search(r"\| +jax$", done.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "good", ["layer.json", "--no-winograd layer.json", "--batch list", "op/f32/add", "ic1iw3oc1kw1"]
+)
+def test_an_unreadable_file_does_not_stop_the_others(capsys, good):
+    Path("empty.json").touch()
+    Path("list").write_text(CASE)
+    outcome = jaxgraph(capsys, "check", *HERE, "--mode=I", "empty.json", *good.split())
+    assert outcome.code == 2 and "1 passed, 1 failed" in outcome.out
+
+
+def test_benchdnn_has_a_csv_row_as_wide_as_its_header_for_each_case(capsys):
+    words = ["--mode=F", "--perf-template=csv", "--conv", "--start=1", "--dt=f16,f32,f64"]
+    lines = jaxgraph(capsys, "benchdnn", *HERE, *words, "ic1iw3oc1kw1na,b").lines
+    rows = list(csv.DictReader((line for line in lines if line.startswith("perf,")), restkey="+"))
+    assert [float(row["min_time"]) > 0 for row in rows] == [False, True, False]
+    assert all("+" not in row and row["desc"] == "ic1iw3oc1ow3kw1pw0na,b" for row in rows)
+    assert [row["sdt"][:3] for row in rows] == ["f16", "f32", "f64"]
+
+
+def test_benchdnn_sums_up_implementations_and_failures(capsys):
+    words = ["benchdnn", *HERE, "--conv", "ic1iw3oc1kw1", *["ic1"] * 12]
+    lines = jaxgraph(capsys, *words).lines
+    assert lines[13:-2] == [
+        "=" * 60,
+        "= Implementation statistics (--summary=no-impl to disable) =",
+        "=" * 60,
+        "| xla : 1 (100%)                                           |",
+        "=" * 60,
+        "=" * 59,
+        "= Failed cases summary (--summary=no-failures to disable) =",
+        "=" * 59,
+        *lines[1:11],
+        "(... 2 more cases ...)",
+        "=" * 28,
+    ]
+    outcome = jaxgraph(capsys, *words, "--summary=no-impl+no-failures+impl-csv")
+    assert outcome.lines[13:-2] == ["benchdnn_summary,impl_names,xla:1"]
+    assert "no effect" not in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("mode", "timers", "second_step"),
+    [
+        ("C", "create_pd create_prim fill execute compute_ref compare", "run"),
+        ("F", "create_pd create_prim fill execute", "run"),
+        ("I", "create_pd create_prim", "run (just report, no exec)"),
+        ("L", "", "run (just report, no exec)"),
+    ],
+)
+def test_benchdnn_names_the_steps_of_a_convolution(capsys, mode, timers, second_step):
+    lines = jaxgraph(capsys, "benchdnn", *HERE, f"--mode={mode}", "-v1", "ic1iw3oc1kw1").lines
+    assert [line.partition(":")[0] for line in lines[:2]] == ["create", second_step]
+    assert re.findall(r"(\w+): [\d.]+s \(\d+%\);", lines[-1]) == timers.split()
 
 
 def test_ctrl_c_keeps_the_results_so_far(capsys, monkeypatch):

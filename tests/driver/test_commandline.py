@@ -1,5 +1,8 @@
+import os
 import pickle
 import random
+from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -80,9 +83,83 @@ def test_start_match_and_list_choose_among_cases():
     ]
 
 
-def test_batch_words():
-    text = "a # b\n#c\n--x=1,\\\n    2 d#e \\ f"
-    assert list(split_words(text)) == ["a", "--x=1,2", "d#e", "f"]
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("a # b\n#c\n--x=1,\\\n    2 d#e", ["a", "--x=1,2", "d#e"]),
+        ("--x=, \\\n  sum, \\ # why\n# aside\n  relu\nic1", ["--x=,sum,relu", "ic1"]),
+        ("\\ a\\ \\\r\n \\ b c \\", ["ab", "c"]),
+        ("--x=1 \\\n  --y=2", ["--x=1", "--y=2"]),
+    ],
+)
+def test_batch_words(text, words):
+    assert list(split_words(text)) == words
+
+
+def filters(text, **options):
+    cases = read(text, **options).cases
+    return [(case.settings.only_impl, case.settings.skip_impl) for case in cases]
+
+
+def test_reset_clears_the_filters():
+    assert repros(f"--match=mb=2 --mb=1,2 {ADD} --reset {ADD}") == [
+        f"--graph --mb=2 {ADD}",
+        f"--graph {ADD}",
+    ]
+    assert filters(f"--impl=a,b {ADD} --reset {ADD} --skip-impl='c' {ADD} --reset {ADD}") == [
+        (("a", "b"), ()),
+        ((), ()),
+        ((), ("c",)),
+        ((), ()),
+    ]
+
+
+def test_the_later_of_impl_and_skip_impl_counts():
+    assert filters(f"--impl=a --skip-impl=b {ADD} --impl=c {ADD}") == [((), ("b",)), (("c",), ())]
+    assert filters(f"--skip-impl=b {ADD} --impl=c", strict_order=False) == [(("c",), ())]
+
+
+def test_global_filters_override_local_ones_and_outlive_reset():
+    line = f"--global-impl=a --global-skip-impl=x --impl=b {ADD} --reset --skip-impl=c {ADD}"
+    assert filters(f"{line} --global-impl= {ADD}") == [((), ("x",)), ((), ("x",)), ((), ("c",))]
+    assert repros(f"--global-match=mb=[12] --reset --match=mb=[23] --mb=1,2,3 {ADD}") == [
+        f"--graph --mb=2 {ADD}"
+    ]
+
+
+def test_only_what_benchdnn_reads_there_precedes_the_driver():
+    words = "--global-skip-impl=ref --cold-cache=all --engine=gpu --mode=P --conv --dt=f16"
+    (case,) = read(f"{words} ic1iw3oc1kw1").cases
+    assert " ".join(case.repro) == (
+        "--mode=P --conv --engine=gpu --cold-cache=all --dt=f16 --skip-impl=ref ic1iw3oc1ow3kw1pw0"
+    )
+    assert case.name == "--dt=f16 ic1iw3oc1ow3kw1pw0"
+
+
+def test_a_convolutions_lists_have_the_direction_outermost_and_the_batch_innermost():
+    lists = "--mb=1,3 --attr-fpmath=bf16,f16 --stag=abx,axb --dir=FWD_D,FWD_I"
+    labels = [case.labels for case in read(f"--conv {lists} ic1iw3oc1kw1").cases]
+    points = [tuple(map(each.get, ("dir", "stag", "attr_fpmath", "mb"))) for each in labels]
+    assert len(points) == 16 and points == sorted(points)
+
+
+def test_an_absent_feature_is_listed_and_a_mistake_beside_it_is_not():
+    good, bad = read("--mode=L --conv --mb=1 --dt=f64 ic1iw3oc1kw1 ic1oc1").cases
+    assert (good.verdict.status, good.repro[-1]) == ("LISTED", "mb1ic1iw3oc1ow3kw1pw0")
+    assert bad.verdict.bad_input
+
+
+def test_a_case_runs_at_least_once():
+    assert len(read(f"--repeats-per-prb=0 {ADD}").cases) == 1
+
+
+@pytest.mark.parametrize(("driver", "count"), [("conv", 49_518), ("deconv", 34_368)])
+def test_onednns_convolution_batches_are_read_whole(driver, count):
+    path = Path(os.environ.get("JAXGRAPH_TEST_DATA", ""), "corpus", driver, f"test_{driver}_ci")
+    if not path.exists():
+        pytest.skip("needs benchdnn's inputs")
+    cases = read(f"--{driver} --mode=L --batch={path}").cases
+    assert Counter(case.verdict.status for case in cases) == {"LISTED": count}
 
 
 def test_batches_nest_share_state_and_find_their_neighbours(tmp_path):
@@ -115,10 +192,14 @@ def test_batches_nest_share_state_and_find_their_neighbours(tmp_path):
         ("--case=absent.json", "no such file"),
         ("--batch=absent", "no such batch file"),
         ("--batch=lines", "includes itself"),
+        ("--batch=empty", "the batch file is empty"),
+        (f"--match=nothing --inshapes=0:2 {ADD}", "unknown option"),
+        (f"--match=a\\(b {ADD}", "not a basic regular expression"),
     ],
 )
 def test_a_bad_batch_line_fails_alone(tmp_path, line, cause):
     (tmp_path / "lines").write_text(f"--reset {ADD}\n--reset {line}\n--reset {ADD}\n")
+    (tmp_path / "empty").write_text("# nothing yet\n")
     first, bad, last = read("--graph --batch=lines").cases
     assert first.verdict is None and last.verdict is None
     assert bad.verdict.status == "UNTESTED_FAILED" and cause in bad.verdict.message

@@ -10,7 +10,7 @@ from jaxgraph.driver.commandline import CommandLine
 from jaxgraph.driver.conv.descriptor import Axis, Descriptor, parse_descriptor
 from jaxgraph.driver.runner import run_case
 from jaxgraph.driver.work import total_flops
-from jaxgraph.graph import GraphError
+from jaxgraph.graph import GraphError, serialize
 
 
 def one(line):
@@ -150,3 +150,110 @@ def test_s16_is_refused_by_name():
     result = run_case(one("--conv --cfg=s16s16s32s32 ic2iw3oc2kw1"))
     assert result.status == "UNIMPLEMENTED" and result.failed and "s16" in result.message
     assert not run_case(one("--allow-unimpl=true --conv --cfg=s32s16s16s32 ic2iw3oc2kw1")).failed
+
+
+def document(line):
+    return serialize.to_dict(one(line).graph([]))
+
+
+@pytest.mark.parametrize(
+    ("spelling", "plain"),
+    [
+        ("--attr-scales=src0:common:2", "--attr-scales=src:common:2"),
+        ("--attr-scales=dst:host_scalar:2", "--attr-scales=dst:common:2"),
+        ("--attr-scales=wei:0:2:f16", "--attr-scales=wei:common:2"),
+        ("--attr-scales=wei:common:0.3:bf16", "--attr-scales=wei:common:0.30078125"),
+        ("--attr-scales=wei:common:1e+0", "--attr-scales=wei:common:1"),
+        ("--attr-scales=wei:1+dst:2", "--attr-scales=wei:per_oc:bf16+dst:per_oc:e8m0"),
+        ("--attr-zero-points=src0:host_scalar:2", "--attr-zero-points=src:common:2:s8"),
+        ("--attr-zero-points=src:2:u8", "--attr-zero-points=src:per_dim_1"),
+        ("--attr-rounding-mode=dst:environment --attr-dropout=0", ""),
+        ("--strides=12x3x1:1x4x16:", "--stag=abx --wtag=cba"),
+    ],
+)
+def test_spellings_of_one_problem_make_one_graph(spelling, plain):
+    line = "--conv --dt=u8:s8:u8 {} ic4iw3oc4kw2"
+    assert document(line.format(spelling)) == document(line.format(plain))
+
+
+@pytest.mark.parametrize(
+    ("options", "status"),
+    [
+        ("--attr-rounding-mode=dst:stochastic:7", "UNIMPLEMENTED"),
+        ("--attr-dropout=0.5:1:axb", "UNIMPLEMENTED"),
+        ("--attr-precomputed-reductions=src:per_tensor:s32:1x2", "UNIMPLEMENTED"),
+        ("--attr-scales=attr_post_op_dw_wei:per_oc", "UNIMPLEMENTED"),
+        ("--attr-scales=wei:per_ocic:f32:2x1", "UNIMPLEMENTED"),
+        ("--attr-scales=src:per_tensor", "UNIMPLEMENTED"),
+        ("--attr-rounding-mode=dst:up", "UNTESTED_FAILED"),
+        ("--attr-dropout=2", "UNTESTED_FAILED"),
+        ("--attr-precomputed-reductions=dst:per_tensor", "UNTESTED_FAILED"),
+        ("--attr-scales=wei:common:1e9:f16", "UNTESTED_FAILED"),
+        ("--attr-zero-points=src:common:0.5", "UNTESTED_FAILED"),
+        ("--attr-zero-points=src:common:-1:u8", "UNTESTED_FAILED"),
+        ("--strides=12x2x1::", "UNTESTED_FAILED"),
+        ("--strides=12x3x1:: --stag=axb", "UNTESTED_FAILED"),
+    ],
+)
+def test_an_absent_feature_is_told_from_a_mistake(options, status):
+    assert run_case(one(f"--conv --dt=u8:s8:u8 {options} ic4iw3oc4kw2")).status == status
+
+
+@pytest.mark.parametrize("driver", ["conv", "deconv"])
+@pytest.mark.parametrize("types", ["u8:s8:f32", "f32"])
+@pytest.mark.parametrize(
+    ("policy", "factors"),
+    [("per_oc", [1, 0.5, 2, 1]), ("1", [1, 1, 0.5, 0.5]), ("2", [1, 0.5, 1, 0.5])],
+)
+def test_grouped_weights_scale_each_channels_sum_and_not_its_bias(driver, types, policy, factors):
+    case = one(f"--{driver} --dt={types} --attr-scales=wei:{policy} g2mb1ic8iw32oc4kw1")
+    graph, (inputs, _) = case.graph([]), case.problem.inputs(0)
+    src, wei, bias = (inputs[tensor.id] for tensor in graph.inputs[:3])
+    wei = wei.reshape(2, 2, 4) if driver == "conv" else wei.reshape(2, 4, 2).mT
+    sums = (wei.astype(float) @ src.reshape(2, 4, 32)).reshape(4, 32)
+    (result,) = reference.run(graph, inputs).values()
+    np.testing.assert_array_equal(result[0], sums * np.c_[factors] + bias[:, None])
+
+
+def test_select_keeps_the_result_where_its_condition_is_not_zero():
+    named, sums, bias, result = pointwise("--attr-post-ops=select:f32.per_oc")
+    assert (named["condition"] == 0).any()
+    expected = np.where(named["condition"] != 0, sums + bias, named["select"])
+    np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "bias_type", "warns"),
+    [
+        ("--dir=FWD_B", "f32", False),
+        ("--dir=FWD_B --bia-dt=bf16", "f32", True),
+        ("--dir=BWD_WB --bia-dt=bf16", "f32", True),
+        ("--dir=FWD_I --bia-dt=bf16", "bf16", False),
+        ("--dir=BWD_W --bia-dt=bf16", "bf16", False),
+    ],
+)
+def test_a_direction_with_a_bias_makes_it_f32(options, bias_type, warns):
+    notes = []
+    graph = one(f"--conv --dt=bf16 {options} ic4iw3oc4kw2").graph(notes)
+    (bias,) = (t for t in (*graph.inputs, *graph.outputs) if t.rank == 1)
+    assert (bias.dtype, bool(notes)) == (bias_type, warns)
+
+
+@pytest.mark.parametrize("driver", ["conv", "deconv"])
+def test_buffers_are_read_in_onednns_layouts(tmp_path, driver):
+    rng = np.random.default_rng(0)
+    src, wei, addend = (rng.random(shape, np.float32) for shape in [(5, 6), (3, 2, 2), (4, 1)])
+    for argument, array in {1: src, 33: wei, 65538: addend, 41: addend}.items():
+        array.tofile(tmp_path / f"x[1].{argument}.bin")
+    options = "--dir=FWD_D --stag=axb --wtag=wigo --attr-post-ops=relu+add:f32:per_oc"
+    line = f"--buffer-prefix={tmp_path}/x[1] --{driver} {options} g2mb1ic6iw5oc4kw1"
+    case, notes = one(line), []
+    inputs, exact = case.problem.inputs(0)
+    (result,) = reference.run(case.graph(notes), inputs).values()
+    expected = np.einsum("wgi,igo->gow", src.reshape(5, 2, 3), wei).reshape(4, 5) + addend
+    np.testing.assert_allclose(result[0], expected, rtol=1e-6)
+    assert not exact and "41.bin is not read" in notes[0]
+    assert run_case(case).status == "PASSED"
+    assert "it has 120 bytes" in run_case(one(line.replace("iw5", "iw6"))).message
+    with pytest.raises(GraphError, match="no file is named"):
+        one(line.replace("x[1]", "y"))

@@ -5,15 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
+from jaxgraph.driver.conv import buffers
 from jaxgraph.driver.conv.descriptor import Descriptor
 from jaxgraph.driver.conv.epilogue import Epilogue
 from jaxgraph.driver.conv.fill import sparse_integers
-from jaxgraph.driver.conv.setup import ConvSetup, unimplemented
-from jaxgraph.driver.conv.tags import data_order, weights_order
+from jaxgraph.driver.conv.refusal import unimplemented
+from jaxgraph.driver.conv.setup import ConvSetup
+from jaxgraph.driver.conv.tags import data_order, grouped_order, tag_of_strides, weights_order
 from jaxgraph.frontend import Builder, Value
 from jaxgraph.frontend.overrides import with_tensors
-from jaxgraph.graph import DType, Graph, dense_strides
+from jaxgraph.graph import DType, Graph, GraphError, dense_strides
 from jaxgraph.reference import Array
+
+_ARGUMENTS = {"src": buffers.SRC, "wei": buffers.WEIGHTS, "dst": buffers.DIFF_DST}
 
 
 @dataclass(frozen=True)
@@ -25,11 +31,12 @@ class ConvProblem:
         return _Network(self.descriptor, self.setup, notes).graph
 
     def inputs(self, seed: int) -> tuple[dict[int, Array], bool]:
-        """Sparse integers, and whether a direct convolution of them must be exact."""
+        """Sparse integers or the user's files, and whether a direct convolution must be exact."""
         network = _Network(self.descriptor, self.setup, [])
         tail, zero_point = network.tail, self.setup.zero_points.get("src")
-        zero = zero_point.value if zero_point and not zero_point.per_channel else 0
-        return sparse_integers(network.graph, seed, tail.fixed, tail.gain, zero), tail.exact
+        zero = zero_point.value if zero_point and not zero_point.varies else 0
+        filled = sparse_integers(network.graph, seed, tail.fixed, tail.gain, zero)
+        return filled | network.imported, tail.exact and not network.imported
 
     def labels(self) -> dict[str, str]:
         d, types = self.descriptor, self.setup.types
@@ -53,7 +60,7 @@ class _Network:
     def __init__(self, descriptor: Descriptor, setup: ConvSetup, notes: list[str]) -> None:
         d, types, rank = descriptor, setup.types, 2 + len(descriptor.axes)
         self.descriptor, self.setup, self.builder = descriptor, setup, Builder()
-        self.tail = Epilogue(self.builder, setup)
+        self.tail = Epilogue(self.builder, descriptor, setup)
         self.kind = "ConvTranspose" if d.deconv else "Convolution"
         channels = (d.ic, d.oc // d.groups) if d.deconv else (d.oc, d.ic // d.groups)
         self.shapes = {
@@ -62,11 +69,18 @@ class _Network:
             "dst": (d.mb, d.oc, *(axis.o for axis in d.axes)),
         }
         self.types = {"src": types.src, "wei": types.weights, "dst": types.dst}
+        self.grouped_shape = (d.groups, d.oc // d.groups, d.ic // d.groups, *self.shapes["wei"][2:])
+        self.grouped_order = grouped_order(self._tag("wei", setup.weights_tag, notes), rank, notes)
         self.orders = {
-            "src": data_order(setup.src_tag, rank, notes),
-            "wei": weights_order(setup.weights_tag, rank, d.deconv, notes),
-            "dst": data_order(setup.dst_tag, rank, notes),
+            "src": data_order(self._tag("src", setup.src_tag, notes), rank, notes),
+            "wei": self.grouped_order and weights_order(self.grouped_order, d.deconv),
+            "dst": data_order(self._tag("dst", setup.dst_tag, notes), rank, notes),
         }
+        self.arguments: dict[int, Value] = {}  # the inputs, by oneDNN's argument id
+        if setup.bias_type and setup.direction.endswith("B"):
+            notes.append(
+                f"--dir={setup.direction} has an f32 bias: --bia-dt needs FWD_D, FWD_I or BWD_W"
+            )
         if setup.is_forward:
             name, results = "dst", [self._forward()]
         elif setup.all_post_ops or setup.scales or setup.zero_points or setup.old.output_scale:
@@ -78,14 +92,47 @@ class _Network:
         graph, main = self.builder.build(*results), results[0].tensor
         laid_out = replace(main, strides=dense_strides(main.shape, self.orders[name]))
         self.graph = replace(with_tensors(graph, [laid_out]), fpmath=setup.fpmath or graph.fpmath)
+        self.imported = self._import_buffers(notes)
+
+    def _tag(self, name: str, tag: str, notes: list[str]) -> str:
+        if name not in self.setup.strides:
+            return tag
+        if tag != "any":
+            raise GraphError(f"{name} has both strides and the tag {tag}", hint="give one of them")
+        shape = self.shapes[name]
+        if name == "wei":
+            shape = self.grouped_shape[0 if self.descriptor.g else 1 :]
+        return tag_of_strides(self.setup.strides[name], shape, notes)
+
+    def _import_buffers(self, notes: list[str]) -> dict[int, Array]:
+        arguments, imported = self.arguments | self.tail.arguments, {}
+        for argument, buffer in self.setup.buffers.items():
+            if argument not in arguments:
+                notes.append(f"{buffer.name} is not read: this case has no such input")
+                continue
+            tensor = arguments[argument].tensor
+            if argument == buffers.WEIGHTS:
+                order = self.grouped_order or tuple(range(len(self.grouped_shape)))
+                grouped = buffer.array(tensor, self.grouped_shape, order)
+                array = np.swapaxes(grouped, 1, 2) if self.descriptor.deconv else grouped
+            else:
+                array = buffer.array(tensor, tensor.shape, tensor.order)
+            imported[tensor.id] = array.reshape(tensor.shape)
+        return imported
 
     def _forward(self) -> Value:
         operands = [self._operand("src"), self._operand("wei", constant=True)]
-        if self.setup.has_bias:
-            bias = self.builder.constant("bias", [self.descriptor.oc], self._bias_type(operands[0]))
-            operands.append(bias if bias.dtype.is_float else bias.astype("f32"))
+        bias = None
+        if self.setup.bias:
+            bias = self.builder.constant("bias", [self.descriptor.oc], self.setup.bias)
+            self.arguments[buffers.BIAS] = bias
+            bias = bias if bias.dtype.is_float else bias.astype("f32")
+        if bias is not None and not self.tail.late_scales:
+            operands.append(bias)
         dtype = DType.f32 if self.tail.has_work else _computed_type(self.types["dst"])
         result = self.builder.op(self.kind, *operands, dtype=dtype, **self._window(forward=True))
+        if self.tail.late_scales:
+            result = self.tail.scale_sums(result, bias)
         return self.tail.finish(result, self.types["dst"], self.orders["dst"])
 
     def _backward_data(self) -> Value:
@@ -97,8 +144,7 @@ class _Network:
         src, dst = self._operand("src"), self._operand("dst")
         shape = {"weights_shape": self.shapes["wei"]}
         results = [self._gradient(f"{self.kind}BackwardWeights", (src, dst), "wei", shape)]
-        if self.setup.has_bias:
-            dtype = self._bias_type(src)
+        if dtype := self.setup.bias:
             total = self.builder.op(
                 "BiasAddBackward", dst, dtype=_computed_type(dtype), data_format="NCX"
             )
@@ -119,15 +165,8 @@ class _Network:
         value = declare(name, self.shapes[name], dtype, order=order)
         if dtype == DType.s32:
             raise unimplemented("convolution of s32 operands")
-        if name == "wei" and self.descriptor.deconv:
-            scale = self.setup.scales.get("wei")
-            if scale and scale.per_channel and self.descriptor.groups > 1:
-                raise unimplemented("a grouped deconvolution with scales for each channel")
-        channel_axis = 0 if name == "wei" and not self.descriptor.deconv else 1
-        return self.tail.dequantize(value, name, channel_axis)
-
-    def _bias_type(self, like: Value) -> DType:
-        return self.setup.bias_type or like.dtype
+        self.arguments[_ARGUMENTS[name]] = value
+        return self.tail.dequantize(value, name)
 
     def _window(self, forward: bool) -> dict[str, Any]:
         d = self.descriptor

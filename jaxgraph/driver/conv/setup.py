@@ -7,13 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from jaxgraph.driver import values
-from jaxgraph.driver.results import Status, Verdict
-from jaxgraph.graph import DType, FpMath, GraphError
+from jaxgraph.driver.conv.buffers import Buffer
+from jaxgraph.driver.conv.quantities import Quantity, parse_mask, parse_scale
+from jaxgraph.driver.conv.refusal import unimplemented
+from jaxgraph.graph import DType, FpMath, GraphError, Shape
 
 DIRECTIONS = ("FWD_B", "FWD_D", "FWD_I", "BWD_D", "BWD_W", "BWD_WB")
 _TYPE_NAME = "f8_e5m2|f8_e4m3|bf16|f16|f32|f64|s32|s16|s8|u8"
 _CONV_TYPES = ("f32", "bf16", "f16", "f8_e5m2", "f8_e4m3", "s32", "s8", "u8")
-_POLICIES = ("common", "per_oc", "per_dim_1", "per_dim_0", "per_dim_01", "per_tensor")
+_ABSENT_TYPES = ("s16", "f64", "f4_e2m1", "f4_e3m0", "s4", "u4", "e8m0")
 
 
 @dataclass(frozen=True)
@@ -21,14 +23,6 @@ class Types:
     src: DType = DType.f32
     weights: DType = DType.f32
     dst: DType = DType.f32
-
-
-@dataclass(frozen=True)
-class Quantity:
-    """A scale or a zero point: one `value`, or values around it, one for each channel."""
-
-    per_channel: bool
-    value: float
 
 
 @dataclass(frozen=True)
@@ -52,32 +46,32 @@ class ConvSetup:
     src_tag: str = "any"
     weights_tag: str = "any"
     dst_tag: str = "any"
-    scales: Mapping[str, Quantity] = field(default_factory=dict)  # by src, wei or dst
+    strides: Mapping[str, Shape] = field(default_factory=dict)  # by src, wei or dst
+    scales: Mapping[str, Quantity] = field(default_factory=dict)
     zero_points: Mapping[str, Quantity] = field(default_factory=dict)
     post_ops: tuple[PostOp, ...] = ()
     old: OldAttributes = OldAttributes()
     fpmath: FpMath | None = None
+    buffers: Mapping[int, Buffer] = field(default_factory=dict)  # by oneDNN's argument id
 
     @property
     def is_forward(self) -> bool:
         return self.direction.startswith("FWD")
 
     @property
-    def has_bias(self) -> bool:
-        asked = self.bias_type is not None and self.direction != "BWD_D"
-        return asked or self.direction.endswith("B")
+    def bias(self) -> DType | None:
+        """Its type, if there is one. A direction that names the bias also makes it f32."""
+        if self.direction.endswith("B"):
+            return DType.f32
+        return None if self.direction == "BWD_D" else self.bias_type
 
     @property
     def all_post_ops(self) -> tuple[PostOp, ...]:
         return self.old.post_ops + self.post_ops
 
 
-def unimplemented(what: str) -> Verdict:
-    return Verdict(Status.UNIMPLEMENTED, message=f"{what} is not implemented")
-
-
 def parse_type(text: str) -> DType:
-    if text.lower() in ("s16", "f64", "f4_e2m1", "f4_e3m0"):
+    if text.lower() in _ABSENT_TYPES:
         raise unimplemented(f"convolution in {text}")
     return DType(values.choice(text, _CONV_TYPES))
 
@@ -98,16 +92,12 @@ def parse_bias_type(text: str) -> DType | None:
     return None if text == "undef" else parse_type(text)
 
 
-def parse_policy(text: str) -> str:
-    return values.choice(text, _POLICIES)
-
-
-def parse_scales(text: str) -> dict[str, Quantity]:
-    return _by_argument(text, default=1.0)
-
-
-def parse_zero_points(text: str) -> dict[str, Quantity]:
-    return _by_argument(text, default=0.0)
+def parse_strides(text: str) -> dict[str, Shape]:
+    parts = text.split(":")
+    if len(parts) != 3:
+        raise GraphError(f"{text!r} is not of the form [SRC]:[WEI]:[DST]")
+    named = zip(("src", "wei", "dst"), parts, strict=True)
+    return {name: values.dims(part) for name, part in named if part}
 
 
 def parse_post_ops(text: str) -> tuple[PostOp, ...]:
@@ -124,7 +114,7 @@ def parse_old_attributes(text: str) -> OldAttributes:
     scale = parts.get("oscale", "none")
     return OldAttributes(
         round_down=values.choice(parts.get("irmode", "nearest"), ("nearest", "down")) == "down",
-        output_scale=None if scale.startswith("none") else _quantity(scale, default=1.0),
+        output_scale=None if scale.startswith("none") else parse_scale(scale),
         post_ops=parse_post_ops(parts.get("post_ops", "")),
     )
 
@@ -133,15 +123,38 @@ def parse_output_scale(text: str) -> OldAttributes:
     return parse_old_attributes(f"oscale={text}")
 
 
-def _by_argument(text: str, default: float) -> dict[str, Quantity]:
-    entries = (entry.partition(":") for entry in text.split("+"))
-    return {
-        values.choice(argument, ("src", "wei", "dst")): _quantity(rest, default)
-        for argument, _, rest in entries
-    }
+def check_rounding(text: str) -> None:
+    """Read `ARG[:MODE[:SEED]][+...]`."""
+    modes = set()
+    for entry in text.split("+"):
+        argument, mode, seed = _padded(entry, "", "environment", "0")
+        values.choice(argument, ("dst", "diff_src", "diff_weights", "src", "src0", "wei"))
+        values.count(seed)
+        modes.add(values.choice(mode, ("environment", "stochastic")))
+    if "stochastic" in modes:
+        raise unimplemented("stochastic rounding")
 
 
-def _quantity(text: str, default: float) -> Quantity:
-    policy, _, value = text.partition(":")
-    value = value.removesuffix("*")  # once the mark of a value that is passed at run time
-    return Quantity(parse_policy(policy) != "common", values.number(value) if value else default)
+def check_dropout(text: str) -> None:
+    """Read `PROBABILITY[:...]`, where the rest seeds and lays out a mask."""
+    probability = values.number(text.partition(":")[0])
+    if not 0 <= probability <= 1:
+        raise GraphError(f"the probability {probability:g} is not between 0 and 1")
+    if probability:
+        raise unimplemented("a convolution with dropout")
+
+
+def check_reductions(text: str) -> None:
+    """Read `ARG:POLICY:TYPE:GROUPS[+...]`."""
+    for entry in text.split("+"):
+        argument, policy, type_name, groups = _padded(entry, "", "", "s32", "1")
+        values.choice(argument, ("src", "src0", "wei"))
+        parse_mask(policy)
+        values.choice(type_name, ("s32", "s8", "u8"))
+        values.dims(groups)
+    raise unimplemented("a convolution with precomputed reductions")
+
+
+def _padded(entry: str, *defaults: str) -> tuple[str, ...]:
+    given = entry.split(":", maxsplit=len(defaults) - 1)
+    return (*given, *defaults[len(given) :])

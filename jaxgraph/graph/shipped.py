@@ -3,8 +3,7 @@
 from functools import cache
 from pathlib import Path
 
-from jaxgraph.graph import GraphError
-from jaxgraph.graph.errors import suggest
+from jaxgraph.graph.errors import GraphError, suggest
 
 
 @cache
