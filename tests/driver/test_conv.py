@@ -167,6 +167,7 @@ def document(line):
         ("--attr-scales=wei:1+dst:2", "--attr-scales=wei:per_oc:bf16+dst:per_oc:e8m0"),
         ("--attr-zero-points=src0:host_scalar:2", "--attr-zero-points=src:common:2:s8"),
         ("--attr-zero-points=src:2:u8", "--attr-zero-points=src:per_dim_1"),
+        ("--attr-post-ops=clip:0:1e+06+relu", "--attr-post-ops=clip:0:1000000+relu"),
         ("--attr-rounding-mode=dst:environment --attr-dropout=0", ""),
         ("--strides=12x3x1:1x4x16:", "--stag=abx --wtag=cba"),
     ],

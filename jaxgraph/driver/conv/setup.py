@@ -101,7 +101,8 @@ def parse_strides(text: str) -> dict[str, Shape]:
 
 
 def parse_post_ops(text: str) -> tuple[PostOp, ...]:
-    entries = [entry.split(":") for entry in re.split(r"[;+]", text.strip("'\"")) if entry]
+    parts = re.split(r";|\+(?![0-9])", text.strip("'\""))  # benchdnn prints a million as 1e+06
+    entries = [part.split(":") for part in parts if part]
     return tuple(PostOp(name.lower(), tuple(arguments)) for name, *arguments in entries)
 
 
