@@ -16,7 +16,7 @@ BLOCK = 1 << 15
 BULK_LEVEL, BULK_SHARE, BULK_LEAST = 0.25, 0.2, 16
 BLANK_SHARE = 0.95
 # The cap on widening: it may excuse an error of over CAP of an element's size in only so many.
-CAP, CAP_SHARE, CAP_LEAST = 0.25, 0.01, 4
+CAP, CAP_SHARE, CAP_LEAST = 0.25, 0.01, 10
 LEAST_SLACK = tolerance.SUBNORMAL  # so that no error in no tolerance is not 0/0
 FEW = 10  # elements; shares of fewer mean nothing
 

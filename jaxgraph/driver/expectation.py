@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxgraph.driver import tolerance
 from jaxgraph.driver.compare import Comparison, Target
-from jaxgraph.driver.fill import ATTEMPT_GAINS, sample_inputs
+from jaxgraph.driver.fill import ATTEMPTS, sample_inputs
 from jaxgraph.driver.perturbation import run_unrounded
 from jaxgraph.driver.tolerance import Winograd
 from jaxgraph.driver.widening import Judge
@@ -34,7 +34,7 @@ class Expectation:
         if given is not None and all(t.id in given for t in graph.inputs):
             return cls(graph, given, **options)
         first = cls(graph, sample_inputs(graph, seed, given=given), **options)
-        for attempt in range(1, len(ATTEMPT_GAINS)) if first.doubt() else ():
+        for attempt in range(1, len(ATTEMPTS)) if first.doubt() else ():
             inputs = sample_inputs(graph, seed, attempt=attempt, given=given)
             if not (other := cls(graph, inputs, **options)).doubt():
                 return other

@@ -17,7 +17,9 @@ from jaxgraph.graph import Graph, Op, Tensor
 from jaxgraph.reference import Array, store
 from jaxgraph.reference.axes import along
 
-ATTEMPT_GAINS = (1.0, 0.3, 4.0)  # later attempts serve graphs whose results said too little
+# A gain on each input's size, and a shift in units of it. Later attempts serve graphs whose
+# results said too little, such as those that a ReLU or a Quantize left all zero.
+ATTEMPTS = ((1.0, 0.0), (0.3, 0.0), (4.0, 0.25), (1.0, 1.0), (1.0, -1.0))
 DROPOUT_RATE = 0.25
 MAY_TAKE_RESULT = {
     kind + "Backward" for kind in ("Clamp", "Elu", "ReLU", "Sigmoid", "Sqrt", "Tanh")
@@ -50,9 +52,8 @@ def sample_inputs(
 def _vary(fill: Fill, attempt: int) -> Fill:
     if fill.sign != "any" or not attempt:
         return fill
-    last = attempt == len(ATTEMPT_GAINS) - 1
-    rms = fill.rms * ATTEMPT_GAINS[attempt]
-    return replace(fill, rms=rms, centre=fill.centre + (rms / 4 if last else 0))
+    gain, shift = ATTEMPTS[attempt]
+    return replace(fill, rms=fill.rms * gain, centre=fill.centre + fill.rms * gain * shift)
 
 
 def _special_operands(
