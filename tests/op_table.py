@@ -161,7 +161,7 @@ INTERPOLATE = [
 SOFTMAX = [
     Case("SoftMax", "3x5x4"), Case("SoftMax", "3x9", out="bf16 f32", axis=-1, mode="inf_as_zero"),
     Case("SoftMax", "f16:4x1", axis=-1), Case("SoftMax", "3x0"), Case("SoftMax", "0x3"),
-    Case("LogSoftmax", "3x9"), Case("LogSoftmax", "bf16:5x3", axis=0),
+    Case("LogSoftmax", "3x9", mode="inf_as_zero"), Case("LogSoftmax", "bf16:5x3", axis=0),
     Case("SoftMaxBackward", "3x5x4 3x5x4"),
     Case("SoftMaxBackward", "bf16:9 bf16:9", out="f32", axis=0),
     Case("LogSoftmaxBackward", "3x9 3x9"), Case("LogSoftmaxBackward", "5x3 5x3", axis=0),

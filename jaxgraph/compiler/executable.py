@@ -18,6 +18,7 @@ from jaxgraph.compiler.partition import Partition, make_partitions
 from jaxgraph.compiler.plan import make_plan
 from jaxgraph.compiler.transfers import Copies, deliver, find_transfers, moved, place_inputs
 from jaxgraph.graph import DType, Graph
+from jaxgraph.graph.logarithms import with_direct_logarithms
 from jaxgraph.kernels.orders import to_logical, to_physical
 from jaxgraph.ops import storage
 
@@ -27,7 +28,7 @@ _CODE_BYTES_PER_STEP = 256 << 10  # an estimate, for the cache's bound
 class Executable:
     def __init__(self, graph: Graph, constants: Constants, options: Options, declared: bool):
         start, disk = time.perf_counter(), options.disk
-        self.graph = graph = rewritten(graph, options)
+        self.graph = graph = with_direct_logarithms(rewritten(graph, options))
         self.device = find_device(options.engine)
         self.plan = make_plan(graph, constants.given, options, declared)
         self.partitions = make_partitions(self.plan, options)

@@ -19,6 +19,7 @@ from jaxgraph.kernels.cpu.runtime import ffi_is_known
 from jaxgraph.kernels.cpu.selection import Selection
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops import lower_op
+from jaxgraph.ops.numerics import isolate_product
 
 
 @dataclass(frozen=True)
@@ -103,9 +104,7 @@ def _in_order(graph: Graph, generated: Sequence[Step]) -> list[Step]:
     """Every op's step: a generated one in the place of its last op, and XLA's for the rest."""
     positions = {op.id: n for n, op in enumerate(graph.ops)}
     made = {t.id for step in generated for t in step.outputs}
-    plain = [
-        xla_step(op, graph.fpmath) for op in graph.ops if not any(t.id in made for t in op.outputs)
-    ]
+    plain = [step for step in xla_steps(graph) if not any(t.id in made for t in step.outputs)]
     ranks, following = {step: positions[step.ops[0].id] for step in plain}, 0
     for step in reversed(generated):  # one that only prepares operands goes with its kernel
         if any(t.id in graph.tensors for t in step.outputs):
@@ -114,9 +113,28 @@ def _in_order(graph: Graph, generated: Sequence[Step]) -> list[Step]:
     return sorted([*plain, *generated], key=ranks.__getitem__)
 
 
-def xla_step(op: Op, fpmath: FpMath) -> Step:
+def xla_steps(graph: Graph) -> list[Step]:
+    """One for each op."""
+    reduced: set[int] = set()  # tensors that a reduction reads, with no product in between
+    steps = []
+    for op in reversed(graph.ops):
+        is_product = op.kind == "MatMul" or op.kind.startswith("Conv") or not is_built_in(op.kind)
+        is_reduced = any(t.id in reduced for t in op.outputs)
+        steps.append(_xla_step(op, graph.fpmath, isolate=is_product and is_reduced))
+        if _may_reduce(op) or (is_reduced and not is_product):
+            reduced.update(t.id for t in op.inputs)
+    return steps[::-1]
+
+
+def _may_reduce(op: Op) -> bool:
+    words = ("Reduce", "Norm", "Soft", "Pool", "BiasAddBackward", "PReLUBackward")
+    return any(word in op.kind for word in words) or not is_built_in(op.kind)
+
+
+def _xla_step(op: Op, fpmath: FpMath, isolate: bool) -> Step:
     def lower(*operands: jax.Array) -> Sequence[jax.Array]:
-        return lower_op(op, operands, fpmath)
+        results = lower_op(op, operands, fpmath)
+        return list(map(isolate_product, results)) if isolate else results
 
     return Step((op,), op.inputs, op.outputs, lower, key=repr(op))
 

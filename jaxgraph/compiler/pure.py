@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxgraph.compiler.arguments import Arguments, Results, accept, at_shapes, output_names, renamed
-from jaxgraph.compiler.plan import trace, xla_step
+from jaxgraph.compiler.plan import trace, xla_steps
 from jaxgraph.graph import Graph, Tensor
+from jaxgraph.graph.logarithms import with_direct_logarithms
 from jaxgraph.ops import storage
 
 
@@ -23,7 +24,7 @@ def to_jax(graph: Graph) -> Callable[[Arguments], Results]:
 
         def compute(arrays: Results) -> Results:
             values = {i: jnp.asarray(array) for i, array in arrays.items()}
-            trace((xla_step(op, graph.fpmath) for op in shaped.ops), values)
+            trace(xla_steps(with_direct_logarithms(shaped)), values)
             return {t.id: storage.from_storage(values[t.id], t.dtype) for t in graph.outputs}
 
         if shardings := _explicit_shardings(arrays.values(), shaped.outputs):

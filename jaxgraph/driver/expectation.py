@@ -13,6 +13,7 @@ from jaxgraph.driver.tolerance import Winograd
 from jaxgraph.driver.widening import Judge
 from jaxgraph.graph import Graph, GraphError, Tensor
 from jaxgraph.graph.errors import blame
+from jaxgraph.graph.logarithms import with_direct_logarithms
 from jaxgraph.reference import Array
 
 
@@ -20,6 +21,7 @@ class Expectation:
     """Inputs for a graph, and what its outputs should then be."""
 
     def __init__(self, graph: Graph, inputs: Mapping[int, Array], *, exact: bool = False) -> None:
+        graph = with_direct_logarithms(graph)
         self.graph, self.inputs, self.exact = graph, dict(inputs), exact
         with blame(source=graph.source):
             values = run_unrounded(graph, inputs)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Literal
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxgraph.graph import DType, GraphError, Op, Shape
+from jaxgraph.ops import integers
 from jaxgraph.ops.attributes import (
     DataFormat,
     along_axis,
@@ -15,7 +15,7 @@ from jaxgraph.ops.attributes import (
     expect_broadcast,
     expect_shape,
 )
-from jaxgraph.ops.numerics import as_f32, maximum, minimum, select
+from jaxgraph.ops.numerics import exact_quotient, maximum, minimum, select
 from jaxgraph.ops.reduction import sum_over, sum_to_shape
 from jaxgraph.ops.registry import NUMBERS, op
 
@@ -23,7 +23,6 @@ Broadcast = Literal["numpy", "none"]
 Binary = Callable[[Array, Array], Array]
 
 _PAIR = {"a": NUMBERS, "b": NUMBERS}
-_LOWEST, _HIGHEST = np.int32(-(2**31)), np.int32(2**31 - 1)
 
 
 def _common_shape(a: Array, b: Array, auto_broadcast: Broadcast) -> Shape:
@@ -36,41 +35,37 @@ def _common_shape(a: Array, b: Array, auto_broadcast: Broadcast) -> Shape:
         raise GraphError(f"{shapes} do not broadcast") from None
 
 
-def _align(a: Array, b: Array, auto_broadcast: Broadcast, *, exact: bool) -> tuple[Array, Array]:
-    """Both operands at the result's rank: as they are if `exact`, otherwise in f32."""
+def _align(a: Array, b: Array, auto_broadcast: Broadcast, dtype: DType) -> tuple[Array, Array]:
+    """Both operands in `dtype`, at the result's rank."""
     rank = len(_common_shape(a, b, auto_broadcast))
-    if not exact:
-        a, b = as_f32(a), as_f32(b)
-    return lax.broadcast_to_rank(a, rank), lax.broadcast_to_rank(b, rank)
+    a, b = (lax.broadcast_to_rank(lax.convert_element_type(x, dtype.numpy), rank) for x in (a, b))
+    return a, b
 
 
-def _arithmetic(kind: str, in_f32: Binary, in_s32: Binary | None = None) -> None:
-    """An op on s32 alone is exact; f32 would lose integers above 2**24."""
+def _common_type(a: Array, b: Array) -> DType:
+    """Integers stay integers: f32 would lose those above 2**24."""
+    are_integers = all(jnp.issubdtype(x.dtype, jnp.integer) for x in (a, b))
+    return DType.s32 if are_integers else DType.f32
 
+
+def _arithmetic(kind: str, in_f32: Binary, in_s32: Binary) -> None:
     @op(kind, types=_PAIR, results=[NUMBERS])
     def arithmetic(a: Array, b: Array, *, auto_broadcast: Broadcast = "numpy", node: Op) -> Array:
-        if in_s32 and all(t.dtype is DType.s32 for t in (*node.inputs, *node.outputs)):
-            return in_s32(*_align(a, b, auto_broadcast, exact=True))
-        return in_f32(*_align(a, b, auto_broadcast, exact=False))
+        has_s32 = any(t.dtype is DType.s32 for t in (*node.inputs, *node.outputs))
+        if has_s32 and node.outputs[0].dtype.is_integer and _common_type(a, b) is DType.s32:
+            return in_s32(*_align(a, b, auto_broadcast, DType.s32))
+        return in_f32(*_align(a, b, auto_broadcast, DType.f32))
 
 
-def _saturating_add(a: Array, b: Array) -> Array:
-    zero = np.int32(0)
-    return a + lax.min(lax.max(b, _LOWEST - lax.min(a, zero)), _HIGHEST - lax.max(a, zero))
-
-
-def _saturating_subtract(a: Array, b: Array) -> Array:
-    edge = np.int32(-1)
-    return a - lax.min(lax.max(b, lax.max(a, edge) - _HIGHEST), lax.min(a, edge) - _LOWEST)
-
-
-_arithmetic("Add", lax.add, _saturating_add)
-_arithmetic("Subtract", lax.sub, _saturating_subtract)
-_arithmetic("Multiply", lax.mul)
-_arithmetic("Divide", lax.div)
+_arithmetic("Add", lax.add, integers.add)
+_arithmetic("Subtract", lax.sub, integers.subtract)
+_arithmetic("Multiply", lax.mul, integers.multiply)
+_arithmetic("Divide", exact_quotient, integers.divide)
 _arithmetic("Maximum", maximum, lax.max)
 _arithmetic("Minimum", minimum, lax.min)
-_arithmetic("SquaredDifference", lambda a, b: lax.integer_pow(a - b, 2))
+_arithmetic(
+    "SquaredDifference", lambda a, b: lax.integer_pow(a - b, 2), integers.squared_difference
+)
 
 
 @op(
@@ -80,7 +75,7 @@ _arithmetic("SquaredDifference", lambda a, b: lax.integer_pow(a - b, 2))
     default_results=lambda node: [DType.boolean],
 )
 def greater_equal(a: Array, b: Array, *, auto_broadcast: Broadcast = "numpy") -> Array:
-    return lax.ge(*_align(a, b, auto_broadcast, exact=a.dtype == b.dtype == np.int32))
+    return lax.ge(*_align(a, b, auto_broadcast, _common_type(a, b)))
 
 
 @op(
@@ -95,7 +90,7 @@ def select_op(cond: Array, a: Array, b: Array, *, auto_broadcast: Broadcast = "n
         expect_shape("cond", cond.shape, shape)
     expect_broadcast("cond", cond.shape, shape)
     if a.dtype != b.dtype:
-        a, b = as_f32(a), as_f32(b)
+        a, b = _align(a, b, auto_broadcast, _common_type(a, b))
     return select(cond if cond.dtype == bool else cond != 0, a, b)
 
 

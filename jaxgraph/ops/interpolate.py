@@ -1,4 +1,4 @@
-"""Interpolate and its transpose. Source positions are worked out on the host, in f32."""
+"""Interpolate and its transpose. Source positions are worked out on the host, in integers."""
 
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ from jaxgraph.ops.adjoint import adjoint
 from jaxgraph.ops.attributes import Attribute, DataFormat, Floats, Ints, spatial_axes
 from jaxgraph.ops.registry import INDICES, op
 
-MAX_SIZE = 2**24  # f32 coordinates cannot tell larger indices apart
+MAX_SIZE = 2**24  # along an axis, whose table of sources is worked out whole
 
 _Source = tuple[NDArray[np.int32], NDArray[Any]]
 
@@ -42,13 +42,14 @@ def _output_sizes(node: Op, source: Shape) -> Shape:
     return tuple(int(size) for size in wanted)
 
 
-def _coordinates(node: Op, source: int, target: int) -> NDArray[np.float64]:
-    index = np.arange(target, dtype=np.float32)
+def _coordinates(node: Op, source: int, target: int) -> tuple[NDArray[np.int64], int]:
+    """Where each output lies among the inputs, as numerators and their common denominator."""
+    index = np.arange(target, dtype=np.int64)
     if node.attrs["coordinate_transformation_mode"] == "align_corners":
-        position = index * np.float32(source - 1) / np.float32(max(target - 1, 1))
+        numerators, denominator = index * (source - 1), max(target - 1, 1)
     else:
-        position = (index + 0.5) * np.float32(source) / np.float32(target) - 0.5
-    return position.astype(np.float64).clip(0, source - 1)
+        numerators, denominator = (2 * index + 1) * source - target, 2 * target
+    return numerators.clip(0, (source - 1) * denominator), denominator
 
 
 def sources_along(node: Op, source: int, target: int) -> list[_Source]:
@@ -56,12 +57,15 @@ def sources_along(node: Op, source: int, target: int) -> list[_Source]:
     ones = np.ones(target, np.float32)
     if source == target:
         return [(np.arange(target, dtype=np.int32), ones)]
-    position = _coordinates(node, source, target)
+    numerators, denominator = _coordinates(node, source, target)
+    below, rest = np.divmod(numerators, denominator)
     if node.attrs["mode"] == "nearest":
-        return [(np.floor(position + 0.5).astype(np.int32), ones)]
-    below, above = np.floor(position).astype(np.int32), np.ceil(position).astype(np.int32)
-    weight = (position % 1).astype(np.float32)
-    return [(below, ones - weight), (above, weight)]
+        return [((below + (2 * rest >= denominator)).astype(np.int32), ones)]
+    weight = (rest / denominator).astype(np.float32)
+    return [
+        (below.astype(np.int32), ones - weight),
+        ((below + (rest > 0)).astype(np.int32), weight),
+    ]
 
 
 def _weighted(x: Array, axis: int, inputs: NDArray[np.int32], weights: NDArray[Any]) -> Array:

@@ -1,5 +1,6 @@
 """MatMul."""
 
+from functools import partial
 from typing import Literal
 
 import jax
@@ -9,11 +10,16 @@ from jax import Array, lax
 
 from jaxgraph.graph import DType, FpMath, GraphError, Op
 from jaxgraph.ops.attributes import Attribute, expect_broadcast
-from jaxgraph.ops.numerics import as_f32, product_precision
+from jaxgraph.ops.numerics import as_f32, isolate_product, product_precision
 from jaxgraph.ops.registry import op
 
 # Every mode permits an f32 accumulator, so that is what all of them get.
 AccumulationMode = Literal["strict", "relaxed", "any", "f32", "f16", "s32"]
+
+# XLA adds the terms of a product with a narrow side one after another, and those of others in
+# long runs. Past these depths that drifts, so the depth is cut into pieces.
+_NARROW, _NARROW_DEPTH, _ANY_DEPTH = 8, 4096, 1 << 18
+_PIECES = range(512, 127, -1)
 
 
 @op("MatMul", widens=False, attrs={"accumulation_mode": Attribute(AccumulationMode, "strict")})
@@ -62,7 +68,16 @@ def _product(a: Array, b: Array, precision: lax.Precision) -> Array:
     if a.dtype == DType.bf16.numpy and jax.__version_info__ < (0, 12):
         # XLA would fold a late transpose into the product, which then has no bf16 kernel to run.
         a = lax.optimization_barrier(a)
-    return jnp.matmul(a, b, precision=precision, preferred_element_type=np.float32)
+    matmul = partial(jnp.matmul, precision=precision, preferred_element_type=np.float32)
+    side, depth = min(a.shape[-2], b.shape[-1]), a.shape[-1]
+    if depth <= (_NARROW_DEPTH if side < _NARROW else _ANY_DEPTH) or not 0 < side <= min(_PIECES):
+        return matmul(a, b)
+    piece = next((size for size in _PIECES if depth % size == 0), _PIECES[0])
+    end = depth - depth % piece
+    left = a[..., :end].reshape(*a.shape[:-1], -1, piece).swapaxes(-2, -3)
+    right = b[..., :end, :].reshape(*b.shape[:-2], -1, piece, b.shape[-1])
+    total = isolate_product(matmul(left, right)).sum(-3)
+    return total + matmul(a[..., end:], b[..., end:, :]) if end < depth else total
 
 
 def _check_shapes(a: Array, b: Array, transpose_b: bool) -> None:

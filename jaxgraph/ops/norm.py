@@ -14,11 +14,9 @@ from jaxgraph.ops.attributes import (
     expect_shape,
     resolve_axis,
 )
-from jaxgraph.ops.numerics import select
+from jaxgraph.ops.numerics import rounded_operand, select
 from jaxgraph.ops.reduction import mean_over, sum_over, sum_to_shape
 from jaxgraph.ops.registry import op
-
-_LONG_ROW = 8192  # shorter rows are summed in vector lanes, which keeps their drift small
 
 
 def _with_f32_results(count: Callable[[Op], int]) -> Callable[[Op], Sequence[DType]]:
@@ -28,19 +26,17 @@ def _with_f32_results(count: Callable[[Op], int]) -> Callable[[Op], Sequence[DTy
 _WITH_STATISTICS = _with_f32_results(lambda node: 2 * node.attrs["keep_stats"])
 
 
-def _moments(x: Array, average: Callable[[Array], Array], *, refine: bool) -> tuple[Array, Array]:
+def moments(x: Array, average: Callable[[Array], Array]) -> tuple[Array, Array]:
     """Mean and biased variance in two passes: E[x²] - E[x]² cancels when the mean is large.
 
-    A long f32 sum of large values drifts too. `refine` measures that drift in the second pass.
+    The second pass also measures the first one's rounding. So the mean of a constant is that
+    constant, where an error in the last place would be divided by the root of epsilon.
     """
     mean = average(x)
-    centered = x - mean
-    variance = average(centered * centered)
-    if not refine:
-        return mean, variance
+    centered = rounded_operand(x) - mean
     drift = average(centered)
-    variance -= drift * drift
-    return mean + drift, select(variance < 0, 0.0, variance)
+    variance = average(centered * centered) - drift * drift
+    return select(lax.is_finite(mean), mean + drift, mean), select(variance < 0, 0.0, variance)
 
 
 def _standardize(x: Array, mean: Array, variance: Array, epsilon: float) -> Array:
@@ -90,9 +86,8 @@ def layer_norm(
 ) -> list[Array]:
     _check_affine(use_affine, gamma, beta)
     axes = _trailing_axes(x, begin_norm_axis)
-    is_long = math.prod(x.shape[axes.start :]) > _LONG_ROW
-    mean, variance = _moments(x, lambda values: mean_over(values, axes), refine=is_long)
-    y = _standardize(x, mean, variance, epsilon)
+    mean, variance = moments(x, lambda values: mean_over(values, axes))
+    y = _standardize(rounded_operand(x), mean, variance, epsilon)
     if gamma is not None and beta is not None:
         y = y * _over_trailing("gamma", gamma, x, axes) + _over_trailing("beta", beta, x, axes)
     return [y, lax.squeeze(mean, axes), lax.squeeze(variance, axes)] if keep_stats else [y]
@@ -165,8 +160,8 @@ def group_norm(
         per_group = mean_over(values, spatial).reshape(batch, groups, group_size).mean(-1)
         return _spread_groups(per_group, x.shape, channel)
 
-    moments = _moments(x, group_mean, refine=True)
-    mean, variance = (moment.reshape(batch, groups, group_size)[..., 0] for moment in moments)
+    mean, variance = (m.reshape(batch, groups, group_size)[..., 0] for m in moments(x, group_mean))
+    x = rounded_operand(x)
     y = apply_group_norm(x, mean, variance, gamma, beta, epsilon=epsilon, data_format=data_format)
     return [y, mean, variance] if keep_stats else [y]
 
@@ -235,8 +230,8 @@ def batch_norm_training(
     data_format: DataFormat = "NXC",
 ) -> list[Array]:
     _, axes = _batch_axes(x, data_format)
-    moments = _moments(x, lambda values: mean_over(values, axes), refine=True)
-    batch_mean, batch_variance = (moment.ravel() for moment in moments)
+    batch_mean, batch_variance = (m.ravel() for m in moments(x, lambda v: mean_over(v, axes)))
+    x = rounded_operand(x)
     expect_shape("mean", mean.shape, batch_mean.shape)
     expect_shape("variance", variance.shape, batch_mean.shape)
     return [

@@ -70,15 +70,48 @@ def minimum(a: Array, b: Array) -> Array:
     return select((a < b) | lax.ne(a, a), a, b)
 
 
-def isolate_high_rank(x: Array) -> Array:
-    """`x`, but kept out of XLA's library fusions if its rank is high.
+@jax.jit
+def exact_quotient(a: Array, b: Array) -> Array:
+    """a / b, rounded once.
 
-    Up to jaxlib 0.11, the CPU library crashes the process on a product of rank 7 or more that is
-    fused into a reduction, even through a reshape. A select ends such a fusion; a barrier does not.
+    XLA would multiply by the reciprocal of a constant or broadcast divisor, and regroup chains of
+    divisions. The selects hide both operands from it. Generated kernels read a plain division.
     """
-    if x.ndim <= MAX_FUSED_RANK or x.dtype not in (np.float32, ml_dtypes.bfloat16, np.float16):
+    is_nan = lax.ne(a, a) | lax.ne(b, b)
+    return select(is_nan, np.nan, a) / select(is_nan, 1.0, b)
+
+
+@jax.jit
+def rounded_operand(x: Array) -> Array:
+    """The finite `x`, for a subtraction of a statistic that was taken from `x` itself.
+
+    When x is a product, it would be recomputed there inside a fused multiply-add, unrounded. The
+    minimum forces the rounding, and unlike a select keeps XLA's fast path. It may change an
+    infinity or a NaN, which the statistic must carry instead.
+    """
+    return lax.min(x, np.finfo(np.float32).max)
+
+
+def isolated(x: Array) -> Array:
+    """`x`, but kept out of XLA's library fusions. A select ends those; a barrier does not."""
+    if x.dtype not in (np.float32, ml_dtypes.bfloat16, np.float16):
         return x
     return select(lax.ne(x, x), np.nan, x)
+
+
+def isolate_high_rank(x: Array) -> Array:
+    """Up to jaxlib 0.11, the CPU library crashes the process on a product of rank 7 or more that
+    is fused into a reduction, even through a reshape.
+    """
+    return isolated(x) if x.ndim > MAX_FUSED_RANK else x
+
+
+def isolate_product(x: Array) -> Array:
+    """For a matrix product on its way to a reduction.
+
+    Before jaxlib 0.12, the CPU library gives wrong values for some shapes if it fuses the two.
+    """
+    return isolated(x) if jax.__version_info__ < (0, 12) else x
 
 
 def product_precision(fpmath: FpMath, *operands: DType) -> lax.Precision:

@@ -13,12 +13,14 @@ from jax import Array, lax
 from jaxgraph.graph import GraphError, Op, Shape
 from jaxgraph.ops.adjoint import adjoint
 from jaxgraph.ops.attributes import Attribute, Ints, expect_shape, spatial_axes
-from jaxgraph.ops.numerics import maximum, select
+from jaxgraph.ops.numerics import exact_quotient, maximum, select
+from jaxgraph.ops.reduction import sum_over
 from jaxgraph.ops.registry import INDICES, op
 from jaxgraph.ops.windows import WINDOW_ATTRS, Window, gradient_shape, spatial_shape
 
 MAX_DILATED_TAPS = 256  # per axis; each is traced on its own
 _MAX_UNROLLED_TAPS = 5
+_SHORT_SUM = 64  # XLA adds a window's taps one after another, which drifts over more than this
 
 _POOL = WINDOW_ATTRS | {"kernel": Attribute(Ints, required=True)}
 _MAX = _POOL | {"dilations": Attribute(Ints, ())}
@@ -84,25 +86,92 @@ def max_pool_backward(x: Array, dy: Array, *, node: Op) -> Array:
     return dx
 
 
-@op("AvgPool", attrs=_AVERAGE | _ROUNDING)
-def avg_pool(x: Array, *, node: Op) -> Array:
-    window, axes, _ = _geometry(x, node)
-    total = _reduce_windows(window.padded(x, axes, 0), 0.0, lax.add, window, axes)
+def _window_sums(x: Array, window: Window, axes: range) -> Array:
+    x = window.padded(x, axes, 0)
+    if math.prod(window.kernel) <= _SHORT_SUM or not x.size:
+        return _reduce_windows(x, 0.0, lax.add, window, axes)
+    for axis, taps, stride in zip(axes, window.kernel, window.strides, strict=True):
+        x = _strided_sums(x, axis, taps, stride)
+    return x
+
+
+def _strided_sums(x: Array, axis: int, taps: int, stride: int) -> Array:
+    """Along one axis. A window is some whole strides, and the start of the next one."""
+    count = (x.shape[axis] - taps) // stride + 1
+    stride = stride if count > 1 else taps
+    whole, rest = divmod(taps, stride)
+    length = (count - 1 + whole + bool(rest)) * stride
+    pads = [(0, length - x.shape[axis] if n == axis else 0, 0) for n in range(x.ndim)]
+    blocks = lax.pad(x, np.float32(0), pads)
+    blocks = blocks.reshape(*x.shape[:axis], -1, stride, *x.shape[axis + 1 :])
+
+    def block_sums(first: int, number: int, size: int) -> Array:
+        part = lax.slice_in_dim(blocks, first, first + number, axis=axis)
+        part = lax.slice_in_dim(part, 0, size, axis=axis + 1)
+        return lax.squeeze(sum_over(part, [axis + 1]), [axis + 1])
+
+    parts = [block_sums(whole, count, rest)] if rest else []
+    if whole:
+        parts.append(_sliding_sums(block_sums(0, count - 1 + whole, stride), axis, whole))
+    return functools.reduce(lax.add, parts)
+
+
+def _sliding_sums(x: Array, axis: int, taps: int, gap: int = 1) -> Array:
+    """Of `taps` elements that lie `gap` apart, at every position. A long one is a sum of sums."""
+
+    def along_axis(size: int) -> list[int]:
+        return [size if n == axis else 1 for n in range(x.ndim)]
+
+    if taps <= _SHORT_SUM:
+        sums: Array = lax.reduce_window(
+            x, 0.0, lax.add, along_axis(taps), window_dilation=along_axis(gap)
+        )
+        return sums
+    runs, rest = divmod(taps, _SHORT_SUM)
+    end = x.shape[axis] - rest * gap
+    short_sums = _sliding_sums(lax.slice_in_dim(x, 0, end, axis=axis), axis, _SHORT_SUM, gap)
+    sums = _sliding_sums(short_sums, axis, runs, gap * _SHORT_SUM)
+    if not rest:
+        return sums
+    tail = lax.slice_in_dim(x, (taps - rest) * gap, None, axis=axis)
+    return sums + _sliding_sums(tail, axis, rest, gap)
+
+
+def _divisors(node: Op, x_shape: Shape, y_shape: Shape) -> Array:
+    """How many taps each window of an AvgPool counts, to broadcast against its result."""
+    window = Window.of(node)
     if not node.attrs["exclude_pad"]:
-        return total / np.float32(math.prod(window.kernel))
-    taps_inside = lax.full((1,) * x.ndim, 1, np.float32)
-    for n, axis in enumerate(axes):
-        shape = [size if other == axis else 1 for other, size in enumerate(total.shape)]
+        return lax.full((), math.prod(window.kernel), np.float32)
+    taps_inside = lax.full((1,) * len(x_shape), 1, np.float32)
+    for n, axis in enumerate(spatial_axes(len(x_shape), node.attrs["data_format"])):
+        shape = [size if other == axis else 1 for other, size in enumerate(y_shape)]
         start = (
             lax.broadcasted_iota(np.int32, shape, axis) * window.strides[n] - window.pads_begin[n]
         )
-        inside = (start + window.kernel[n]).clip(max=x.shape[axis]) - start.clip(min=0)
+        inside = (start + window.kernel[n]).clip(max=x_shape[axis]) - start.clip(min=0)
         taps_inside *= inside.clip(min=1).astype(np.float32)  # a window wholly outside gives 0
-    return total / taps_inside
+    return taps_inside
+
+
+def _pooled_sums(x: Array, node: Op) -> Array:
+    window, axes, _ = _geometry(x, node)
+    return _window_sums(x, window, axes)
+
+
+def _averaged(sums: Array, node: Op, x_shape: Shape) -> Array:
+    """The sums over the windows on an image of `x_shape`, as their averages."""
+    quotient: Array = exact_quotient(sums, _divisors(node, x_shape, sums.shape))
+    return quotient
+
+
+@op("AvgPool", attrs=_AVERAGE | _ROUNDING)
+def avg_pool(x: Array, *, node: Op) -> Array:
+    return _averaged(_pooled_sums(x, node), node, x.shape)
 
 
 @op(
     "AvgPoolBackward", types={"shape": INDICES}, attrs=_AVERAGE | {"src_shape": Attribute(Ints, ())}
 )
 def avg_pool_backward(dy: Array, shape: Array | None = None, *, node: Op) -> Array:
-    return adjoint(lambda x: avg_pool(x, node=node), gradient_shape(node), dy)
+    x_shape = gradient_shape(node)
+    return adjoint(lambda x: _pooled_sums(x, node), x_shape, _averaged(dy, node, x_shape))

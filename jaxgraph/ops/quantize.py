@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxgraph.graph import DType, GraphError, Op, Shape
 from jaxgraph.ops.attributes import Floats, Ints, along_axis, expect_shape, resolve_axis
-from jaxgraph.ops.numerics import as_f32, round_to
+from jaxgraph.ops.numerics import as_f32, exact_quotient, round_to
 from jaxgraph.ops.registry import FLOATS, NUMBERS, op
 
 Granularity = Literal["per_tensor", "per_channel"]
@@ -47,7 +47,8 @@ def _static(
 
 def _quantize(x: Array, scale: Array, zero_point: Array | None) -> Array:
     """The zero point comes before the rounding, which the conversion to the output type does."""
-    return x / scale if zero_point is None else x / scale + zero_point
+    scaled: Array = exact_quotient(x, scale)
+    return scaled if zero_point is None else scaled + zero_point
 
 
 def _dequantize(q: Array, scale: Array, zero_point: Array | None) -> Array:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxgraph.graph import GraphError, Shape
 from jaxgraph.ops.attributes import Ints, resolve_axis
-from jaxgraph.ops.numerics import isolate_high_rank, select
+from jaxgraph.ops.numerics import exact_quotient, isolate_high_rank, select
 from jaxgraph.ops.registry import INDICES, op
 
 Reduction = Callable[[Array, Sequence[int]], Array]
@@ -31,7 +31,7 @@ _any_over = _keeping_dims(lax.reduce_or)
 
 
 def mean_over(x: Array, axes: Sequence[int]) -> Array:
-    return sum_over(x, axes) / np.float32(math.prod(x.shape[axis] for axis in axes))
+    return exact_quotient(sum_over(x, axes), np.float32(math.prod(x.shape[n] for n in axes)))
 
 
 def sum_to_shape(x: Array, shape: Shape) -> Array:

@@ -6,54 +6,43 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgraph.graph import Op
-from jaxgraph.ops.attributes import expect_shape, resolve_axis
-from jaxgraph.ops.numerics import select
+from jaxgraph.ops.attributes import Attribute, expect_shape, resolve_axis
+from jaxgraph.ops.numerics import rounded_operand, select
 from jaxgraph.ops.reduction import fast_max_over, sum_over
 from jaxgraph.ops.registry import op
 
-
-def _row_maximum(x: Array, axis: int) -> Array:
-    return fast_max_over(lax.stop_gradient(x), [axis])
+Mode = Literal["none", "inf_as_zero"]
 
 
-def _shift(x: Array, maximum: Array) -> Array:
-    """x - maximum, and exactly 0 at the maximum itself.
-
-    When x is a product, XLA recomputes it here inside a fused multiply-add, unrounded. At 1e10
-    that lies hundreds away from the rounded maximum, and the exponential overflows. The minimum
-    changes no finite value but forces the rounding, and unlike a select keeps XLA's fast path.
-    """
-    return lax.min(x, np.finfo(np.float32).max) - maximum
-
-
-def _row_total(weights: Array, axis: int) -> Array:
-    """Only a NaN that the minimum in `_shift` has lost can make this sum overflow."""
-    total = sum_over(weights, [axis])
-    return select(total == np.inf, np.nan, total)
-
-
-@op("SoftMax")
-def softmax(
-    x: Array, *, axis: int = 1, mode: Literal["none", "inf_as_zero"] = "none", node: Op
-) -> list[Array]:
-    axis = resolve_axis(axis, x.ndim)
-    maximum = _row_maximum(x, axis)
+def _shifted(x: Array, axis: int, mode: Mode) -> tuple[Array, Array, Array, Array]:
+    """Each row's maximum, x less that, the exponentials of that, and each row's sum of those."""
+    maximum = fast_max_over(lax.stop_gradient(x), [axis])
     if mode == "inf_as_zero":
         masked = maximum == -np.inf
         maximum = select(masked, 0.0, maximum)
-    weights = lax.exp(_shift(x, maximum))
-    total = _row_total(weights, axis)
+    # At 1e10 an unrounded product lies hundreds from the maximum, and its exponential overflows.
+    shifted = rounded_operand(x) - maximum
+    weights = lax.exp(shifted)
+    total = sum_over(weights, [axis])
+    # Only a NaN that `rounded_operand` has lost can make this sum overflow.
+    total = select(total == np.inf, np.nan, total)
     if mode == "inf_as_zero":
         total = select(masked & (total == 0), 1.0, total)
+    return maximum, shifted, weights, total
+
+
+@op("SoftMax")
+def softmax(x: Array, *, axis: int = 1, mode: Mode = "none", node: Op) -> list[Array]:
+    maximum, _, weights, total = _shifted(x, resolve_axis(axis, x.ndim), mode)
     y = weights * (1 / total)
     return [y, maximum + lax.log(total)] if len(node.outputs) > 1 else [y]
 
 
-@op("LogSoftmax")
-def log_softmax(x: Array, *, axis: int = -1) -> Array:
-    axis = resolve_axis(axis, x.ndim)
-    shifted = _shift(x, _row_maximum(x, axis))
-    return shifted - lax.log(_row_total(lax.exp(shifted), axis))
+@op("LogSoftmax", attrs={"mode": Attribute(Mode)})
+def log_softmax(x: Array, *, axis: int = -1, node: Op) -> Array:
+    """oneDNN has no `mode` here, so it has no default that `save` would write."""
+    _, shifted, _, total = _shifted(x, resolve_axis(axis, x.ndim), node.attrs.get("mode", "none"))
+    return shifted - lax.log(total)
 
 
 @op("SoftMaxBackward")

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxgraph.graph import GraphError, Op
 from jaxgraph.ops.attributes import Attribute, expect_shape
-from jaxgraph.ops.numerics import round_even, select
+from jaxgraph.ops.numerics import exact_quotient, round_even, select
 from jaxgraph.ops.registry import OPS, Function, op
 
 GeluMode = Literal["gelu_erf", "gelu_tanh"]
@@ -28,7 +28,7 @@ def _plain(kind: str, function: Callable[[Array], Array]) -> None:
 _plain("Abs", lax.abs)
 _plain("Exp", lax.exp)
 _plain("Log", lax.log)
-_plain("Reciprocal", lambda x: 1 / x)
+_plain("Reciprocal", lambda x: exact_quotient(np.float32(1), x))
 _plain("Round", round_even)
 _plain("Sigmoid", lax.logistic)
 _plain("Sqrt", lax.sqrt)

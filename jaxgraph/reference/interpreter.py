@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxgraph.graph import DType, Graph, GraphError, Op
+from jaxgraph.graph.logarithms import with_direct_logarithms
 from jaxgraph.reference.axes import slices
 from jaxgraph.reference.registry import Array, Reference, lookup
 
@@ -18,7 +19,7 @@ BATCH = 1 << 18
 
 def run(graph: Graph, inputs: Mapping[int, Any]) -> dict[int, Array]:
     """The graph's outputs by tensor id, in their declared types."""
-    return walk(graph, inputs, rounded)
+    return walk(with_direct_logarithms(graph), inputs, rounded)
 
 
 def rounded(op: Op, operands: Sequence[Array]) -> list[Array]:

@@ -49,17 +49,16 @@ _register_reduction("ReduceL2", lambda x, **over: np.sqrt(np.square(x).sum(**ove
 
 def _taps(n: int, m: int, mode: str, coordinates: str) -> list[tuple[Array, Array]]:
     """(source index, weight) pairs whose sum resizes an axis from `n` to `m`."""
-    o = np.arange(m, dtype=np.float32)  # the definition fixes f32 for coordinates
+    o = np.arange(m)
     if coordinates == "align_corners":
-        u = o * np.float32(n - 1) / np.float32(max(m - 1, 1))
+        scale, u = max(m - 1, 1), o * (n - 1)
     else:
-        u = (o + 0.5) * np.float32(n) / np.float32(m) - 0.5
-    position = np.clip(u.astype(np.float64), 0, n - 1)
+        scale, u = 2 * m, 2 * o * n + n - m
+    u = np.clip(u, 0, (n - 1) * scale)  # the position, times `scale`
     if mode == "nearest":
-        return [(np.floor(position + 0.5).astype(np.intp), np.ones(m))]
-    left, right = np.floor(position), np.ceil(position)
-    share = position - left
-    return [(left.astype(np.intp), 1 - share), (right.astype(np.intp), share)]
+        return [((2 * u + scale) // (2 * scale), np.ones(m))]
+    share = u % scale / scale
+    return [(u // scale, 1 - share), (-(-u // scale), share)]
 
 
 def _spatial_axes(x: Array, data_format: str) -> range:

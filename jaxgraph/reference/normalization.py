@@ -16,11 +16,17 @@ def _before_axis(op: Op) -> int:
     return int(op.attrs["axis"] % op.inputs[0].rank)
 
 
-@register("SoftMax", batch_axes=_before_axis)
-def softmax(x: Array, *, axis: int, mode: str = "none") -> tuple[Array, Array]:
+def _peak(x: Array, axis: int, mode: str) -> tuple[Array, Array]:
+    """Each row's maximum, and whether the row is masked out."""
     peak = x.max(axis, keepdims=True, initial=-np.inf)
     masked = np.isneginf(peak) & (mode == "inf_as_zero")
     peak[masked] = 0
+    return peak, masked
+
+
+@register("SoftMax", batch_axes=_before_axis)
+def softmax(x: Array, *, axis: int, mode: str = "none") -> tuple[Array, Array]:
+    peak, masked = _peak(x, axis, mode)
     y = x - peak
     total = np.exp(y, out=y).sum(axis, keepdims=True)
     total[masked] = 1
@@ -29,9 +35,10 @@ def softmax(x: Array, *, axis: int, mode: str = "none") -> tuple[Array, Array]:
 
 
 @register("LogSoftmax", batch_axes=_before_axis)
-def log_softmax(x: Array, *, axis: int) -> Any:
-    shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+def log_softmax(x: Array, *, axis: int, mode: str = "none") -> Any:
+    peak, masked = _peak(x, axis, mode)
+    shifted = x - peak
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True) + masked)
 
 
 @register("SoftMaxBackward", batch_axes=_before_axis)

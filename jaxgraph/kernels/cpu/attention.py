@@ -4,14 +4,8 @@ import math
 
 from jaxgraph.graph import DType, Op, Tensor
 from jaxgraph.kernels.cpu import flash
-from jaxgraph.kernels.cpu.expr import Expr, hole
-from jaxgraph.kernels.cpu.product import (
-    MIN_PRODUCTS,
-    Product,
-    float_dot,
-    with_bias,
-    without_division,
-)
+from jaxgraph.kernels.cpu.expr import Expr, hole, literal
+from jaxgraph.kernels.cpu.product import MIN_PRODUCTS, Product, float_dot, with_bias
 from jaxgraph.kernels.cpu.region import Region, Scope
 from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.step import Step
@@ -19,6 +13,7 @@ from jaxgraph.kernels.step import Step
 # After the SoftMax, these change no value by more than the second product's own rounding.
 _TRANSPARENT = {"TypeCast", "StaticReshape", "Reorder"}
 _FINE_TYPES = {DType.f32, DType.bf16, DType.f16}
+_SCALING_AND_MASKING = {"add", "sub", "mul", "div", "select_n"}
 
 
 def attention(scope: Scope, first: Op) -> list[Step]:
@@ -61,8 +56,8 @@ def attention(scope: Scope, first: Op) -> list[Step]:
         queries=scoring.left,
         keys=scoring.right,
         values=mixing.right,
-        scores=without_division(scores.reshape(*scoring.shape)),
-        weights=None if plain else without_division(mixing.left),
+        scores=_by_reciprocals(scores.reshape(*scoring.shape)),
+        weights=None if plain else mixing.left,
         result=result,
         statistics=next(
             (scope.store(hole(0, (*scoring.shape[:2], 1)), t) for t in statistics), None
@@ -73,3 +68,25 @@ def attention(scope: Scope, first: Op) -> list[Step]:
     k = scope.kernel(output, *statistics)
     flash.write(k, problem)
     return region.claim(k.finish(region.ops, "attention" + problem.dots[0].suffix))
+
+
+def _by_reciprocals(scores: Expr) -> Expr:
+    """Division is slow, and a SoftMax hides the last place of a scaled and masked score."""
+    linear, waiting = set(), [scores]
+    while waiting:
+        if (x := waiting.pop()) not in linear and x.op in _SCALING_AND_MASKING:
+            linear.add(x)
+            waiting += x.args[:1] if x.op == "div" else x.args
+    read_otherwise = {y for x in scores.nodes() if x not in linear for y in x.nodes()}
+    for x in reversed([x for x in scores.nodes() if x in linear and x not in read_otherwise]):
+        if x.op == "div" and all(view.elements == 1 for view in x.args[1].views()):
+            scores = scores.replaced({x: _times_reciprocal(*x.args)})
+    return scores
+
+
+def _times_reciprocal(x: Expr, divisor: Expr) -> Expr:
+    one, quarter = (literal(number, "float", x.shape) for number in (1, 0.25))
+    # Both are scaled down first if the reciprocal would be flushed to zero.
+    is_huge = divisor.apply("abs").apply("gt", 2.0**126, kind="bool")
+    shrink = is_huge.apply("select_n", one, quarter, kind="float")
+    return x.apply("mul", shrink).apply("mul", one.apply("div", divisor.apply("mul", shrink)))

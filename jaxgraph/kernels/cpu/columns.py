@@ -9,6 +9,7 @@ from jaxgraph.kernels.cpu.kernel import TASK_ELEMENTS, Kernel, Lanes
 from jaxgraph.kernels.cpu.memory import Pointer
 from jaxgraph.kernels.cpu.reduction import Reduction, in_passes, per_row, reductions
 from jaxgraph.kernels.cpu.staging import extent
+from jaxgraph.kernels.cpu.summation import two_sum
 
 _STEPS = 8  # combined in registers, before they join a column's total
 _SHORT = 16  # blocks of steps; a sum of more would drift
@@ -77,10 +78,12 @@ class _Block:
                         part.value = x.of(part.value, value)
                 for x, part in parts.items():
                     before = (totals[x] + column).load()
-                    addend = (
-                        _carried(before, part.value, lost[x] + column) if x in lost else part.value
-                    )
-                    (totals[x] + column).store(x.of(before, addend))
+                    if x in lost:
+                        after, error = two_sum(before, part.value + (lost[x] + column).load())
+                        (lost[x] + column).store(error)
+                    else:
+                        after = x.of(before, part.value)
+                    (totals[x] + column).store(after)
         self.totals |= totals
 
     def _split(self, expr: Expr) -> Expr:
@@ -92,11 +95,3 @@ class _Block:
             for column in k.range(0, self.width, k.lanes):
                 (memory + column).store(k.lift(initial, k.floats))
         return memory
-
-
-def _carried(total: Value, part: Value, lost: Pointer) -> Value:
-    """`part` with the rounding error of the sum so far, after Kahan."""
-    part += lost.load()
-    error = part - ((total + part) - total)
-    lost.store(part.k.select((error - error).equals(0.0), error, 0.0))
-    return part

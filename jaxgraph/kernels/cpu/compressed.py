@@ -5,8 +5,9 @@ A code is shifted into the mantissa of a power of two, which takes no conversion
 """
 
 import math
+import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -46,7 +47,7 @@ class Compressed:
     ) -> None:
         self.panels, self._size = panels, group_size(operands)
         self._bits, self._groups = operands[0].dtype.bits, operands[0].codes.shape[-1] // self._size
-        self._words = self._size * self._bits // 32
+        self._words, self.block_terms = self._size * self._bits // 32, self._groups
         scales = {x.scale.exact_type for x in operands}
         zeros = {y.exact_type for x in operands for y in x.zero.nodes() if y.op == "load"}
         self._scale_type = scales.pop() if len(scales) == 1 else DType.f32
@@ -87,6 +88,32 @@ class Compressed:
                 if totals:
                     value = fn.fma(-totals[i], (zeros + vectors[j]).load(), value)
                 total.value = fn.fma(value, (scales + vectors[j]).load(), total.value)
+        if dot is Dot.BF16:
+            overflows = (~(fn.absolute(total.value) < math.inf) for _, _, total in tile)
+            with k.when(k.any(reduce(operator.or_, overflows))):
+                self._recompute_in_f32(k, tile, rows, at)
+
+    def _recompute_in_f32(
+        self, k: Kernel, tile: Tile, rows: Sequence[Pointer], at: Position
+    ) -> None:
+        """Taking the zero point off an infinite sum gives NaN, so here it comes off each code."""
+        exact, elements = Tile(k, Dot.F32, tile.shape), [row.view(DType.bf16) for row in rows]
+        for depth in k.range(self._groups * self._size):
+            codes, scales, zeros = self._group(k, at.batch, at.panel, depth // self._size)
+            line = codes + depth % self._size // 8 * self.panels.width
+            shift = k.counting(depth % 8 // 2 * 4 + depth % 2 * 16, 0)
+            weights = [
+                (
+                    ((line + j).load() >> shift & 15).cast("sitofp", "float")
+                    + self._base
+                    - (zeros + j).load()
+                )
+                * (scales + j).load()
+                for j in range(0, self.panels.width, k.lanes)
+            ]
+            exact.step(elements, depth, weights.__getitem__)
+        for i, j, total in tile:
+            total.value = exact.sums[i][j].value
 
     def _weights(self, packed: Sequence[Value], zeros: Pointer, step: int, vector: int) -> Value:
         """One step's codes: less their zero point in f32, and plus `self._base` in bf16."""

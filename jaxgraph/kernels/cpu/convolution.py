@@ -23,7 +23,6 @@ from jaxgraph.kernels.cpu.product import (
     int8_correction,
     int8_operands,
     int8_sum,
-    without_division,
 )
 from jaxgraph.kernels.cpu.quantized import Affine
 from jaxgraph.kernels.cpu.region import Region, Scope
@@ -59,7 +58,7 @@ def convolution(scope: Scope, op: Op) -> list[Step]:
         layer = layer.with_scaled_weights()
 
     _, result = region.result(layer.seeds(sums), shape)
-    parts, target = _parts(scope, op, image, without_division(result))
+    parts, target = _parts(scope, op, image, result)
     k, steps, families = target.kernel(scope), list(layer.steps), []
     for phase in parts:
         part = phase.of_output(target.result)

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jaxgraph.graph import DType
 from jaxgraph.kernels.cpu import functions as fn
@@ -35,6 +36,14 @@ class Attention:
     dots: tuple[Dot, Dot]
 
 
+class _Packed(NamedTuple):
+    """One block of keys."""
+
+    keys: Pointer
+    values: Pointer
+    is_finite: Pointer  # of its values; noted only under a mask
+
+
 def write(k: Kernel, problem: Attention) -> None:
     _Writer(k, problem).write()
 
@@ -63,6 +72,7 @@ class _Writer:
         (batches, rows, depth), (_, columns, keys) = problem.queries.shape, problem.values.shape
         cycles, scoring, mixing = _tiles(isa, problem)
         self.length, self.height = keys, scoring.rows
+        self.mask = None if problem.weights else masked_out(problem.scores)
         self.keys = Panels(
             [problem.keys.reshape(batches, 1, keys, depth)], problem.dots[0], scoring, k.lanes
         )
@@ -118,20 +128,38 @@ class _Writer:
         most = max(1, int(min(budget / key_bytes, scores_in_l1) // width)) * width
         return round_up(ceil_div(self.length, ceil_div(self.length, most)), width)
 
-    def _pack(self, start: Index, keep: bool, stale: Value | bool) -> tuple[Pointer, Pointer]:
+    def _pack(self, start: Index, keep: bool, stale: Value | bool) -> _Packed:
         k, keys, values = self.k, self.keys, self.values
         panels, steps = self.block // keys.width, self.block // values.dot.pack
         slots, slot = (ceil_div(self.length, self.block), start // self.block) if keep else (1, 0)
         sizes = panels * keys.size, values.count * steps * values.width
         packed_keys = k.scratch(keys.dot.word, slots * sizes[0]) + slot * sizes[0]
         packed_values = k.scratch(values.dot.word, slots * sizes[1]) + slot * sizes[1]
+        is_finite = k.scratch(DType.s32, slots) + slot
         with k.when(stale):
+            if self.mask:
+                is_finite.store_scalar(self._are_finite(start, start + self.block))
             head, step = [self.batch, 0], start // values.dot.pack
             span = start // keys.width, panels
             keys.fill(k, packed_keys, keys.size, head, span, (0, keys.steps))
             depth = step, extent(k, step, steps, values.steps)
             values.fill(k, packed_values, steps * values.width, head, (0, values.count), depth)
-        return packed_keys, packed_values
+        return _Packed(packed_keys, packed_values, is_finite)
+
+    def _are_finite(self, start: Index, stop: Index) -> Value:
+        """Whether the values of these keys are, so that weights of zero add nothing."""
+        k, values, turned = self.k, self.problem.values, self.values.lies_along_depth
+        keys = start, k.max(k.min(stop, self.length) - start, 0)
+        lines, along = (
+            ((0, self.values.columns), keys) if turned else (keys, (0, self.values.columns))
+        )
+        finite = Variable(k.mask(None))
+        for line in k.range(lines[1]):
+            for at, count in k.vectors(along[1]):
+                index = [self.batch, lines[0] + line, along[0] + at]
+                value = k.evaluate(values if turned else values.swapped, index, Lanes(-1, count))
+                finite.value &= fn.absolute(value) < math.inf
+        return ~k.any(~finite.value)
 
     def _attend(
         self,
@@ -139,23 +167,23 @@ class _Writer:
         indices: Sequence[Index],
         queries: Sequence[Pointer],
         start: Index,
-        packed: tuple[Pointer, Pointer] | None,
+        packed: _Packed | None,
     ) -> None:
         """Fold one block of keys into one tile of rows. `low` and `high` count its keys."""
         k, keys, values = self.k, self.keys, self.values
         size = extent(k, start, self.block, self.length)
         padded_size = (size + keys.width - 1) // keys.width * keys.width
-        low, high = self._unmasked(indices, start, padded_size)
+        low, high = self._unmasked(indices, start, padded_size, packed)
         with k.when(low < high):
             for i in range(self.height):
                 (self.peaks + i * k.lanes).store((self.maxima + (row + i) * k.lanes).load())
             for key in k.range(low, high, keys.width):
                 tile = Tile(k, keys.dot, keys.tile)
                 if packed:
-                    tile.accumulate(keys.steps, queries, packed[0] + key * keys.steps)
+                    tile.accumulate(keys.steps, queries, packed.keys + key * keys.steps)
                 else:
                     panel = (start + key) // keys.width
-                    in_place.set_along(k, tile, queries, keys, self.batch, panel)
+                    in_place.add_along(k, tile, queries, keys, self.batch, panel, (0, keys.steps))
                 self._keep_scores(tile, indices, start, key)
             decays = self._exponentiate(row, indices, start, low, high)
 
@@ -168,23 +196,28 @@ class _Writer:
             for column in k.range(0, self.sum_stride, values.width):
                 tile = Tile(k, values.dot, values.tile)
                 sums = self.sums + (row * self.sum_stride + column)
-                if self.block < self.length:
-                    tile.load(sums, self.sum_stride)
-                    for i, _, total in tile:
-                        total.value *= decays[i]
                 if packed:
                     offset = column * (self.block // pack) + low // pack * values.width
-                    tile.accumulate(steps, words, packed[1] + offset)
+                    tile.accumulate(steps, words, packed.values + offset)
                 else:
                     span = (start + low) // pack, steps
                     panel = column // values.width
                     in_place.add_across(k, tile, words, values, self.batch, panel, span)
+                if self.block < self.length:  # added last, or a long sum would drift
+                    for i, j, total in tile:
+                        earlier = (sums + (i * self.sum_stride + j * k.lanes)).load()
+                        total.value = fn.fma(earlier, decays[i], total.value)
                 tile.store(sums, self.sum_stride)
 
-    def _unmasked(self, indices: Sequence[Index], start: Index, size: Index) -> tuple[Index, Index]:
-        """Trim the panels at either end of the block in which every score is masked."""
-        k, width = self.k, self.keys.width
-        if self.problem.weights or not (condition := masked_out(self.problem.scores)):
+    def _unmasked(
+        self, indices: Sequence[Index], start: Index, size: Index, packed: _Packed | None
+    ) -> tuple[Index, Index]:
+        """Trim the panels at either end of the block in which every score is masked.
+
+        None is trimmed if that could hide a value that is not finite: 0 times that is NaN.
+        """
+        k, width, condition = self.k, self.keys.width, self.mask
+        if not condition:
             return 0, size
 
         def all_masked(key: Index) -> Value:
@@ -205,7 +238,12 @@ class _Writer:
             loop.unless(low.value + width < high.value)
             loop.unless(all_masked(low.value))
             low.value += width
-        return low.value, high.value
+        if packed:
+            may_trim = packed.is_finite.load_scalar().differs(0)
+        else:
+            may_trim = self._are_finite(start, start + low.value)
+            may_trim &= self._are_finite(start + high.value, start + size)
+        return k.select(may_trim, low.value, 0), k.select(may_trim, high.value, size)
 
     def _keep_scores(self, tile: Tile, indices: Sequence[Index], start: Index, key: Index) -> None:
         k = self.k
@@ -232,7 +270,7 @@ class _Writer:
             peak = fn.across((self.peaks + i * k.lanes).load(), fn.at_least)
             shifts.append(k.select(peak.equals(-math.inf), 0.0, peak))
             decays.append(fn.exp2((maximum.load() - shifts[i]) * fn.LOG2_E))
-            totals.append(Variable((self.totals + (row + i) * k.lanes).load() * decays[i]))
+            totals.append(Variable(k.lift(0.0, k.floats)))
             maximum.store(peak)
 
         def exponentials(i: int, key: Index, count: int) -> list[Value]:
@@ -251,7 +289,8 @@ class _Writer:
                 else:
                     self._put(i, key, vectors)
         for i, total in enumerate(totals):
-            (self.totals + (row + i) * k.lanes).store(total.value)
+            place = self.totals + (row + i) * k.lanes
+            place.store(fn.fma(place.load(), decays[i], total.value))
         if weights:
             for line in k.range(self.height):
                 index = k.min(indices[0] + line, indices[-1])

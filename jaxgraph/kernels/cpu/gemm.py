@@ -14,6 +14,7 @@ from jaxgraph.kernels.cpu.kernel import Kernel, Lanes
 from jaxgraph.kernels.cpu.memory import LINE, Pointer
 from jaxgraph.kernels.cpu.panels import Panels
 from jaxgraph.kernels.cpu.staging import Words, extent, live, sweep
+from jaxgraph.kernels.cpu.summation import run_length, two_sum
 from jaxgraph.kernels.cpu.tile import Dot, Tile, row_sum
 from jaxgraph.kernels.cpu.weights import Packed, Position, Runs, Weights
 
@@ -191,6 +192,10 @@ def multiply(k: Kernel, left: Rows, weights: Weights, epilogue: Epilogue) -> Non
     first, count = left.stage(k, batch, block)
     panel_sums = round_up(left.block_rows, height) * panels.width
     partial = k.scratch(panels.dot.sum, weights.group * panel_sums * (turned or weights.blocks > 1))
+    # A float sum joins its total after each run of blocks.
+    run = max(1, run_length(weights.blocks * weights.block_terms) // weights.block_terms)
+    has_totals = weights.blocks > run and panels.dot is not Dot.INT8
+    totals = k.scratch(DType.f32, weights.group * panel_sums) if has_totals else None
 
     def work_on_tile(at: Position, start: Index, sums: Pointer) -> None:
         numbers, is_last = tile_rows(k, start, count, height), at.block >= weights.blocks - 1
@@ -203,6 +208,9 @@ def multiply(k: Kernel, left: Rows, weights: Weights, epilogue: Epilogue) -> Non
             for index, column in itertools.product(indices, range(0, panels.share, k.lanes)):
                 k.prefetch(epilogue.result, [batch, index, at.panel * panels.share + column])
         weights.accumulate(k, tile, rows, at)
+        if totals:
+            with k.when(k.lift((at.block + 1) % run).equals(0) | k.lift(is_last, "i1")):
+                _end_run(tile, totals + own_sums.offset, at.block < run, is_last)
         with k.when(is_last):
             done = tile
             if epilogue.correction:
@@ -221,6 +229,7 @@ def multiply(k: Kernel, left: Rows, weights: Weights, epilogue: Epilogue) -> Non
     # Small weights are cheap to read again for each tile, and whole rows are cheaper to write.
     is_small = isinstance(weights, Packed) and panels.nbytes <= 3 * k.isa.l1 // 2
     if is_small and weights.blocks == 1 and not turned:
+        weights.prepare(k, batch, 0, 0)
         for start in k.range(0, count, height):
             for panel in my_share(k, share, shares, groups):
                 work_on_tile(Position(batch, panel, 0, 0, 1), start, partial)
@@ -240,6 +249,16 @@ def multiply(k: Kernel, left: Rows, weights: Weights, epilogue: Epilogue) -> Non
                         columns = column, extent(k, column, panels.width, panels.columns)
                         done = sums.view(DType.f32)
                         epilogue.from_scratch(k, done, panels.width, batch, (first, count), columns)
+
+
+def _end_run(tile: Tile, totals: Pointer, is_first: Value | bool, is_last: Value | bool) -> None:
+    """Add the tile to its totals. It keeps the rounding error, or at the end takes the total."""
+    k = tile.k
+    for i, j, part in tile:
+        place = totals + (i * tile.shape.vectors + j) * k.lanes
+        total, lost = two_sum(k.select(k.lift(is_first, "i1"), 0.0, place.load()), part.value)
+        place.store(total)
+        part.value = k.select(k.lift(is_last, "i1"), total, lost)
 
 
 def finished_vectors(

@@ -8,17 +8,18 @@ import numpy as np
 
 from jaxgraph.graph import DType, Op, Tensor
 from jaxgraph.kernels.cpu.elementwise import MIN_ELEMENTS, write_elementwise
-from jaxgraph.kernels.cpu.expr import Expr, hole
+from jaxgraph.kernels.cpu.expr import Expr
 from jaxgraph.kernels.cpu.ir import ceil_div
 from jaxgraph.kernels.cpu.kernel import Kernel, Lanes
-from jaxgraph.kernels.cpu.reduction import Reduction
 from jaxgraph.kernels.cpu.region import Region, Scope
 from jaxgraph.kernels.cpu.rows import write_rows
 from jaxgraph.kernels.cpu.staging import extent
+from jaxgraph.kernels.cpu.tracing import interpret
 from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.step import Step
-from jaxgraph.ops.norm import apply_group_norm
+from jaxgraph.ops.norm import apply_group_norm, moments
 from jaxgraph.ops.numerics import as_f32, narrow
+from jaxgraph.ops.reduction import mean_over
 
 _CHUNK = 128  # pixels whose moments are taken about the first of them
 
@@ -39,7 +40,7 @@ def group_norm(scope: Scope, op: Op) -> list[Step]:
         _column_moments(k, flat, means, squares)
     else:
         write_rows(k, _row_moments(scope, flat, means, squares))
-    moments = k.finish([op], "moments")
+    measured = k.finish([op], "moments")
 
     centre, scale = (scope.fresh(DType.f32, batch, channels) for _ in range(2))
     groups, epsilon = op.attrs["groups"], op.attrs["epsilon"]
@@ -49,8 +50,8 @@ def group_norm(scope: Scope, op: Op) -> list[Step]:
             x.reshape(batch, -1, groups, channels // groups) for x in (means, squares)
         )
         weights, size = counts.astype(np.float32)[:, None, None], pixels * channels // groups
-        mean = (means * weights).sum((1, 3)) / size
-        variance = (squares + weights * (means - mean[:, None, :, None]) ** 2).sum((1, 3)) / size
+        mean, between = moments(means, lambda x: (x * weights).sum((1, 3), keepdims=True) / size)
+        mean, variance = mean[:, 0, :, 0], between[:, 0, :, 0] + squares.sum((1, 3)) / size
         ones = jnp.ones((batch, channels), np.float32)
         slope = apply_group_norm(
             ones,
@@ -83,17 +84,18 @@ def group_norm(scope: Scope, op: Op) -> list[Step]:
         write_elementwise(k, scope.store(value, output))
         return k.finish(region.ops, "eltwise")
 
-    return region.claim(moments, combined, region.follow({op.outputs[0]: y}, normalise))
+    return region.claim(measured, combined, region.follow({op.outputs[0]: y}, normalise))
 
 
 def _row_moments(scope: Scope, x: Expr, means: Tensor, squares: Tensor) -> list[Expr]:
     rows = x.swapped.reshape(-1, x.shape[1])
-    mean = hole(Reduction("add", rows), (rows.shape[0], 1)).apply("div", rows.shape[1])
-    deviations = rows.apply("sub", mean.broadcast(rows.shape)).apply("square")
-    return [
-        scope.store(mean, means),
-        scope.store(hole(Reduction("add", deviations), mean.shape), squares),
-    ]
+
+    def mean_and_squares(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+        mean, variance = moments(rows, lambda values: mean_over(values, [1]))
+        return mean, variance * rows.shape[1]
+
+    jaxpr = jax.make_jaxpr(mean_and_squares)(jax.ShapeDtypeStruct(rows.shape, np.float32))
+    return list(map(scope.store, interpret(jaxpr, [rows]), (means, squares)))
 
 
 def _column_moments(k: Kernel, x: Expr, means: Tensor, squares: Tensor) -> None:

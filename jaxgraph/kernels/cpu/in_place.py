@@ -34,8 +34,14 @@ def add_across(
         tile.step(rows, step, partial(vector, steps[0] + step))
 
 
-def set_along(
-    k: Kernel, tile: Tile, rows: Sequence[Pointer], panels: Panels, batch: Index, panel: Index
+def add_along(
+    k: Kernel,
+    tile: Tile,
+    rows: Sequence[Pointer],
+    panels: Panels,
+    batch: Index,
+    panel: Index,
+    steps: tuple[Index, Index],
 ) -> None:
     """For operands that lie along their depth: lanes run along it, and are added up at the end."""
     dot, lanes = panels.dot, k.lanes
@@ -49,11 +55,10 @@ def set_along(
                 first = panel * panels.share + offset + line
                 part = Tile(k, dot, TileShape(len(rows), together))
                 lines = [k.min(first + j, panels.columns - 1) for j in range(together)]
-                for step, count in k.vectors(panels.steps):
+                for step, count in k.vectors(steps[1]):
                     lefts = [(row + step).load(count) for row in rows]
-                    rights = [
-                        k.select(k.mask(count), words.along(each, step, count), 0) for each in lines
-                    ]
+                    rights = [words.along(each, steps[0] + step, count) for each in lines]
+                    rights = [k.select(k.mask(count), right, 0) for right in rights]
                     for i, j, total in part:
                         total.value = dot.add_product(total.value, lefts[i], rights[j])
                 part.store(partials + line * lanes, lanes * lanes)
@@ -61,4 +66,5 @@ def set_along(
                 square = [(partials + (row * lanes + j) * lanes).load() for j in range(lanes)]
                 target = sums + (row * panels.width + n * panels.share + offset)
                 target.store(lane_totals(k, square))
-    tile.load(sums, panels.width)
+    for i, j, total in tile:
+        total.value += (sums + (i * panels.width + j * lanes)).load()

@@ -42,7 +42,7 @@ class Value:
 
     @property
     def is_float(self) -> bool:
-        return self.element == "float"
+        return self.element in ("float", "double")
 
     def like(self, element: str) -> str:
         return f"<{self.lanes} x {element}>" if self.lanes else element
@@ -320,7 +320,9 @@ def module(functions: Sequence[Function], preamble: str = "") -> str:
 
 
 def mangled(value: Value) -> str:
-    element = {"float": "f32", "half": "f16", "ptr": "p0"}.get(value.element, value.element)
+    element = {"float": "f32", "double": "f64", "half": "f16", "ptr": "p0"}.get(
+        value.element, value.element
+    )
     return f"v{value.lanes}{element}" if value.lanes else element
 
 
@@ -342,7 +344,7 @@ def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
 
 
 def _literal(number: float, element: str) -> str:
-    if element == "float":
+    if element in ("float", "double"):
         with np.errstate(over="ignore"):
             return "0x" + struct.pack(">d", np.float32(number)).hex()
     if element == "ptr":

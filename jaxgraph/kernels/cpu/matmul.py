@@ -18,7 +18,6 @@ from jaxgraph.kernels.cpu.product import (
     int8_operands,
     int8_sum,
     with_bias,
-    without_division,
 )
 from jaxgraph.kernels.cpu.quantized import Affine
 from jaxgraph.kernels.cpu.region import Region, Scope
@@ -77,7 +76,7 @@ def _products(scope: Scope, ops: Sequence[Op]) -> list[Step]:
         left, rights = codes[0].codes, [codes[1].codes]
 
     seeds = {each.outputs[0]: with_bias(region, each, x) for each, x in zip(ops, sums, strict=True)}
-    result = without_division(region.result(seeds, shape)[1])
+    result = region.result(seeds, shape)[1]
     if dot is not Dot.INT8 and len(ops) == 1:
         return region.claim(*_rearranged(region, dot, products[0], result))
     return region.claim(*_multiplied(region, dot, left, rights, Epilogue(result, correction)))

@@ -101,6 +101,16 @@ class Pointer:
         else:
             k.do(f"store {raw}, {self.address()}, align 1")
 
+    def load_scalar(self) -> Value:
+        """One s32, as an index."""
+        return self.base.k.first(self.splat()).cast("sext", "i64")
+
+    def store_scalar(self, value: Index) -> None:
+        """An index, or a condition, as one s32."""
+        k, scalar = self.base.k, self.base.k.lift(value)
+        word = scalar.cast("zext" if scalar.type == "i1" else "trunc", "i32")
+        k.do(f"store {word}, {self.address()}")
+
     def store_first(self, value: Value) -> None:
         k = self.base.k
         k.do(f"store {k.first(narrow(value, self.dtype))}, {self.address()}, align 1")

@@ -15,6 +15,7 @@ from jaxgraph.kernels.cpu.isa import Isa
 from jaxgraph.kernels.cpu.kernel import Kernel
 from jaxgraph.kernels.cpu.memory import Pointer
 from jaxgraph.kernels.cpu.staging import Words
+from jaxgraph.kernels.cpu.summation import BlockSums, run_length
 from jaxgraph.kernels.cpu.tile import Dot
 
 _MIN_PIXELS = 32  # in a block
@@ -43,10 +44,11 @@ class Method:
         band, (splits, _, taps, filters, _) = self.band, result.shape
         cycles = band.image.rows * self.pitch / k.lanes * filters * (taps / 2 + 4)
         (split,) = k.tasks(splits, cycles=cycles)
-        sums = k.scratch(DType.f32, filters * taps * self.pitch)
+        sums = BlockSums(
+            k, filters * taps * self.pitch, ceil_div(band.blocks, splits), band.block_rows
+        )
         gradients = k.scratch(DType.f32, band.block_rows * self.pitch)
-        for offset in k.range(0, filters * taps * self.pitch, k.lanes):
-            (sums + offset).store(Dot.F32.zero(k))
+        run = max(1, run_length(band.image.rows) // band.width)  # of lines
         for block in my_share(k, split, splits, band.blocks):
             band.stage(k, 0, block, stale=True)
             first_line, lines, first_column, columns = band.locate(k, block)
@@ -55,13 +57,22 @@ class Method:
                     words = Words(k, self.lines, Dot.F32, [number, first_line + line])
                     target = gradients + line * (band.width * self.pitch)
                     words.to_rows(target, self.pitch, first_column, columns)
-                self._add_block(k, sums + number * (taps * self.pitch), gradients, lines, columns)
+                own_sums = sums.sums + number * (taps * self.pitch)
+                for line in k.range(0, lines, run):
+                    some = line, k.min(line + run, lines)
+                    self._add_lines(k, own_sums, gradients, some, columns)
+            sums.end_block(block)
         result = result.transpose(0, 3, 2, 1, 4).reshape(splits, filters * taps, -1)
         spans = (0, filters * taps), (0, result.shape[-1])
-        Epilogue(result).from_scratch(k, sums, self.pitch, split, *spans)
+        Epilogue(result).from_scratch(k, sums.finished(), self.pitch, split, *spans)
 
-    def _add_block(
-        self, k: Kernel, sums: Pointer, gradients: Pointer, lines: Index, columns: Index
+    def _add_lines(
+        self,
+        k: Kernel,
+        sums: Pointer,
+        gradients: Pointer,
+        lines: tuple[Index, Index],
+        columns: Index,
     ) -> None:
         """`sums` is [tap][channel]."""
         band, taps = self.band, math.prod(self.band.image.window.kernel)
@@ -70,7 +81,7 @@ class Method:
         for channel in k.range(0, self.pitch, k.lanes):
             for first in range(0, taps, together):
                 totals = {tap: Variable(Dot.F32.zero(k)) for tap in range(taps)[first:][:together]}
-                for line in k.range(lines):
+                for line in k.range(*lines):
                     pixels = band.row(line * band.width) + channel
                     for column in k.range(columns):
                         at = (line * band.width + column) * self.pitch + channel

@@ -5,9 +5,10 @@
 The last two terms belong to a row and to a column, so they are summed once for each. With every
 third step taken directly, three steps cost two additions and two multiplications.
 
-The sums only keep their precision if a and b are of one size. So each line (a row on the left, a
-column on the right) is scaled by a power of two. A tile is computed directly if one of its lines
-is not finite or is dominated by one value, or if its results are dwarfed by their terms.
+The sums only keep their precision if a and b are of one size. So in each block of the depth, each
+line (a row on the left, a column on the right) is scaled by a power of two. A tile is computed
+directly if one of its lines is not finite, is dominated by one value or is a filter that needs the
+direct form, or if its results are dwarfed by their terms.
 """
 
 import functools
@@ -19,8 +20,9 @@ from typing import NamedTuple
 from jaxgraph.graph import DType, Op
 from jaxgraph.kernels.cpu import functions as fn
 from jaxgraph.kernels.cpu.expr import Expr
+from jaxgraph.kernels.cpu.filters import MOSTLY, needs_direct_form
 from jaxgraph.kernels.cpu.gemm import Matrix, cycles, odd_lines, rows_per_block
-from jaxgraph.kernels.cpu.ir import Index, Value, Variable
+from jaxgraph.kernels.cpu.ir import Index, Value, Variable, ceil_div
 from jaxgraph.kernels.cpu.isa import MEMORY_BYTES_PER_CYCLE, Isa
 from jaxgraph.kernels.cpu.kernel import Kernel
 from jaxgraph.kernels.cpu.memory import Pointer
@@ -35,18 +37,20 @@ from jaxgraph.kernels.cpu.tile import (
     tile_shapes,
     vector_of,
 )
-from jaxgraph.kernels.cpu.weights import Packed, Position, Runs
+from jaxgraph.kernels.cpu.weights import Packed, Position, Runs, depth_block
 
 # The largest result of a line in a tile, against what chance would give. Neighbouring rows are
 # often alike, so a column's few results are small together far more often than a row's are.
 _DWARFED_ROW, _DWARFED_COLUMN = 1 / 4, 1 / 512
 _DOMINANT = 0.75  # one value's share of its line's squares
+_SPARSE_DATA = 7 / 8  # zeros in a row; rectified data has fewer, and is no filter
+_PATIENCE = 2  # sound tiles in a row, after an unsound one, before pairs are tried again
 _MIN_CYCLES = 150_000
 _SQUARES = 2.0**80  # a line's mean square is brought to 1 from this far off, either way
 
 
 class _Terms(NamedTuple):
-    """What follows each line in memory."""
+    """What follows each line in memory, for each block of its depth."""
 
     surplus: Value  # the sum of its pairs' products; NaN if it must be multiplied directly
     size: Value  # by which it was divided
@@ -66,11 +70,13 @@ def paired_operands(
     shapes = (_Shape(x.rows, x.vectors) for x in tile_shapes(isa) if x.vectors % sides == 0)
     shapes = (x for x in shapes if (x.rows + 2) * x.vectors + 4 <= isa.registers)
     tile = min(shapes, key=lambda x: cover_cycles(isa, x, rows, direct.columns, sides))
-    panels = _Panels(direct.operands, Dot.F32, tile, isa.lanes)
+    panels, runs = _Panels(direct.operands, Dot.F32, tile, isa.lanes), Runs(direct.steps)
+    panels = replace(panels, block_steps=depth_block(isa, panels, runs)[1])
     if _cycles(scope, panels, direct, rows) > 0.93 * cycles(isa, direct, rows) and not forced:
         return None
     block_rows = rows_per_block(isa, panels, rows, 4 * panels.steps)
-    return _Rows(left, panels, block_rows), _Weights(scope, anchor, panels, Runs(panels.steps))
+    most_zeros = MOSTLY if scope.is_constant(left) else _SPARSE_DATA
+    return _Rows(left, panels, block_rows, most_zeros), _Weights(scope, anchor, panels, runs)
 
 
 def _cycles(scope: Scope, panels: Panels, direct: Panels, rows: int) -> float:
@@ -97,13 +103,13 @@ def _sign(step: int) -> float:
     return -1.0 if step % 6 == 3 else 1.0
 
 
-def _measured(squares: Value, peak: Value, steps: int) -> _Terms:
+def _measured(squares: Value, peak: Value, steps: int, needs_direct: Value) -> _Terms:
     """From a line's sum of squares and its largest size. The surplus so far is 0 or NaN."""
     k, mean = squares.k, squares * (1 / steps)
     bits = fn.at_least(k.select(mean < _SQUARES, mean, _SQUARES), 1 / _SQUARES).bitcast(k.integers)
     root = ((bits + 0x40000000) >> 1 & 0x7F800000).bitcast(k.floats)
     is_zero = peak.equals(0.0) & squares.equals(0.0)
-    is_even = (mean < _SQUARES) & (peak * peak <= squares * _DOMINANT)
+    is_even = (mean < _SQUARES) & (peak * peak <= squares * _DOMINANT) & (is_zero | ~needs_direct)
     return _Terms(
         k.select(is_even, k.lift(0.0, k.floats), math.nan),
         k.select(is_zero, 0.0, root),
@@ -116,92 +122,117 @@ def _inverse(size: Value) -> Value:
     return (0x7F000000 - size.bitcast(size.k.integers)).bitcast(size.type)
 
 
+@dataclass(frozen=True)
 class _Panels(Panels):
+    block_steps: int = 0
+
     @property
     def tail(self) -> int:
-        return len(_Terms._fields)
+        return len(_Terms._fields) * ceil_div(self.steps, self.block_steps)
 
     @property
     def dtype(self) -> DType:
         """Widening narrow weights as they are loaded would keep the adders from their work."""
         return DType.f32
 
-    def terms(self, panel: Pointer, vector: Index) -> list[Pointer]:
-        first = panel + self.steps * self.width + vector * self.lanes
-        return [first + n * self.width for n in range(len(_Terms._fields))]
+    def terms(self, line: Pointer, block: Index, stride: int) -> list[Pointer]:
+        """Of a line whose steps lie `stride` apart."""
+        count = len(_Terms._fields)
+        return [line + (self.steps + block * count + n) * stride for n in range(count)]
+
+    def blocks(self, k: Kernel) -> Iterator[tuple[Index, Index, int]]:
+        """Each one's number, first step and length."""
+        for first, left in k.vectors(self.steps, self.block_steps):
+            yield first // self.block_steps, first, left or self.block_steps
 
     def finish(self, k: Kernel, panel: Pointer) -> None:
         for vector in k.range(self.tile.vectors):
             column = panel + vector * k.lanes
-            squares, peak = (Variable(Dot.F32.zero(k)) for _ in range(2))
-            for step in k.range(self.steps):
-                x = (column + step * self.width).load()
-                squares.value = fn.fma(x, x, squares.value)
-                peak.value = fn.at_least(peak.value, fn.absolute(x))
-            terms = _measured(squares.value, peak.value, self.steps)
-            surplus, inverse = Variable(terms.surplus), _inverse(terms.size)
-            for first, left in k.vectors(self.steps, 6):
-                places = [column + (first + n) * self.width for n in range(left or 6)]
-                scaled = [x.load() * (inverse * _sign(n)) for n, x in enumerate(places)]
-                for place, value in zip(places, scaled, strict=True):
-                    place.store(value)
-                for n in range(0, len(scaled) - 2, 3):
-                    surplus.value = fn.fma(scaled[n], scaled[n + 1], surplus.value)
-            terms = terms._replace(surplus=surplus.value)
-            for place, term in zip(self.terms(panel, vector), terms, strict=True):
-                place.store(term)
+            for block, first, steps in self.blocks(k):
+                terms = self._scale(k, column + first * self.width, steps)
+                for place, term in zip(self.terms(column, block, self.width), terms, strict=True):
+                    place.store(term)
+
+    def _scale(self, k: Kernel, column: Pointer, steps: int) -> _Terms:
+        squares, peak = (Variable(Dot.F32.zero(k)) for _ in range(2))
+        for step in k.range(steps):
+            x = (column + step * self.width).load()
+            squares.value = fn.fma(x, x, squares.value)
+            peak.value = fn.at_least(peak.value, fn.absolute(x))
+        needs_direct = needs_direct_form(column, steps, self.width)
+        terms = _measured(squares.value, peak.value, steps, needs_direct)
+        surplus, inverse = Variable(terms.surplus), _inverse(terms.size)
+        for first, left in k.vectors(steps, 6):
+            places = [column + (first + n) * self.width for n in range(left or 6)]
+            scaled = [x.load() * (inverse * _sign(n)) for n, x in enumerate(places)]
+            for place, value in zip(places, scaled, strict=True):
+                place.store(value)
+            for n in range(0, len(scaled) - 2, 3):
+                surplus.value = fn.fma(scaled[n], scaled[n + 1], surplus.value)
+        return terms._replace(surplus=surplus.value)
 
 
 class _Rows(Matrix):
     """Always staged, since they are scaled."""
 
-    def __init__(self, expr: Expr, panels: Panels, block_rows: int) -> None:
+    def __init__(self, expr: Expr, panels: _Panels, block_rows: int, most_zeros: float) -> None:
         super().__init__(expr, panels, block_rows)
-        self._steps, self._is_staged = panels.steps, True
-        self._stride = odd_lines(self._steps + len(_Terms._fields))
+        self._panels, self._most_zeros, self._is_staged = panels, most_zeros, True
+        self._stride = odd_lines(panels.steps + panels.tail)
 
     def _fill(self, k: Kernel, count: Index) -> None:
         if not self._lies_as_words:
             super()._fill(k, count)
         source = self._where_it_lies if self._lies_as_words else self.row
         for number in k.range(count):
-            self._measure(k, source(number), self.row(number) + self._steps)
+            for block, first, steps in self._panels.blocks(k):
+                terms = self._measure(k, source(number) + first, steps)
+                places = self._panels.terms(self.row(number), block, 1)
+                for place, term in zip(places, terms, strict=True):
+                    place.store_first(term)
         for number in k.range(count):
-            self._scale(k, source(number), self.row(number))
+            for block, first, steps in self._panels.blocks(k):
+                surplus, size, _ = self._panels.terms(self.row(number), block, 1)
+                lines = source(number) + first, self.row(number) + first
+                pairs = self._scale(k, *lines, steps, _inverse(size.splat()))
+                surplus.store_first(pairs + surplus.splat())
 
-    def _vectors(self, k: Kernel) -> Iterator[tuple[int, Index, int | None, int]]:
+    def _vectors(self, k: Kernel, steps: int) -> Iterator[tuple[int, Index, int | None, int]]:
         """Three at a time: each one's turn, start and live lanes, and the three's steps from it."""
-        for first, left in k.vectors(self._steps, 3 * k.lanes):
+        for first, left in k.vectors(steps, 3 * k.lanes):
             for turn, (at, live) in enumerate(k.unrolled_vectors(left or 3 * k.lanes)):
                 yield turn, first + at, live, (left or 3 * k.lanes) - at
 
-    def _measure(self, k: Kernel, source: Pointer, terms: Pointer) -> None:
-        squares, peaks = ([Variable(Dot.F32.zero(k)) for _ in range(3)] for _ in range(2))
-        for turn, start, live, _ in self._vectors(k):
-            x = (source + start).load(live)
+    def _measure(self, k: Kernel, source: Pointer, steps: int) -> _Terms:
+        squares, peaks, counts = ([Variable(Dot.F32.zero(k)) for _ in range(3)] for _ in range(3))
+        for turn, start, live, _ in self._vectors(k, steps):
+            x, count = (source + start).load(live), counts[turn].value
             squares[turn].value = fn.fma(x, x, squares[turn].value)
             peaks[turn].value = fn.at_least(peaks[turn].value, fn.absolute(x))
-        total, peak = (
+            counts[turn].value = k.select(x.differs(0.0), count + 1.0, count)
+        total, peak, not_zero = (
             fn.across(functools.reduce(combine, (x.value for x in parts)), combine)
-            for parts, combine in ((squares, Value.__add__), (peaks, fn.at_least))
+            for parts, combine in (
+                (squares, Value.__add__),
+                (peaks, fn.at_least),
+                (counts, Value.__add__),
+            )
         )
-        for n, term in enumerate(_measured(total, peak, self._steps)):
-            (terms + n).store_first(term)
+        return _measured(total, peak, steps, not_zero < (1 - self._most_zeros) * steps)
 
-    def _scale(self, k: Kernel, source: Pointer, row: Pointer) -> None:
-        terms = row + self._steps
-        inverse, sums = _inverse((terms + 1).splat()), [Variable(Dot.F32.zero(k)) for _ in range(3)]
-        for turn, start, live, left in self._vectors(k):
-            steps = range(turn * k.lanes, (turn + 1) * k.lanes)
-            leads = [step % 3 == 0 and n + 2 < left for n, step in enumerate(steps)]
+    def _scale(self, k: Kernel, source: Pointer, row: Pointer, steps: int, inverse: Value) -> Value:
+        """Gives the sum of the pairs' products."""
+        sums = [Variable(Dot.F32.zero(k)) for _ in range(3)]
+        for turn, start, live, left in self._vectors(k, steps):
+            numbers = range(turn * k.lanes, (turn + 1) * k.lanes)
+            leads = [step % 3 == 0 and n + 2 < left for n, step in enumerate(numbers)]
             following = (source + start + 1).load(left - 1 if left <= k.lanes else None) * inverse
-            signs = k.constant(list(map(_sign, steps)), "float")
+            signs = k.constant(list(map(_sign, numbers)), "float")
             x = (source + start).load(live) * (inverse * signs)
             (row + start).store(x, live)
             total = sums[turn].value
             sums[turn].value = k.select(k.constant(leads, "i1"), fn.fma(x, following, total), total)
-        surplus = fn.across(sums[0].value + sums[1].value + sums[2].value, Value.__add__)
-        terms.store_first(surplus + terms.splat())
+        return fn.across(sums[0].value + sums[1].value + sums[2].value, Value.__add__)
 
 
 def _add_pair(total: Value, a: Sequence[Value], b: Sequence[Value]) -> Value:
@@ -241,31 +272,44 @@ class _Tile(Tile):
 
 
 class _Weights(Packed):
+    def prepare(self, k: Kernel, batch: Index, panel: Index, block: Index) -> None:
+        # Data that defeats the pairs mostly goes on doing so, and would pay for both forms.
+        self._wait = Variable(k.lift(0))
+
     def accumulate(self, k: Kernel, tile: Tile, rows: Sequence[Pointer], at: Position) -> None:
-        assert isinstance(self.panels, _Panels)
-        panel, steps = self.panel(k, at.batch, at.panel), self.panels.steps
-        places = [self.panels.terms(panel, j) for j in range(tile.shape.vectors)]
+        panels, part = self.panels, Tile(k, Dot.F32, tile.shape)
+        assert isinstance(panels, _Panels)
+        columns = [self.panel(k, at.batch, at.panel) + j for j in range(0, panels.width, k.lanes)]
 
         def terms() -> tuple[list[_Terms], list[_Terms]]:
-            lefts = [_Terms(*((row + (steps + n)).splat() for n in range(3))) for row in rows]
-            return lefts, [_Terms(*(place.load() for place in each)) for each in places]
+            """Loaded anew for each use, or they would hold registers through the loops."""
+            lefts = (panels.terms(row, at.block, 1) for row in rows)
+            rights = (panels.terms(column, at.block, panels.width) for column in columns)
+            return (
+                [_Terms(*(place.splat() for place in places)) for places in lefts],
+                [_Terms(*(place.load() for place in places)) for places in rights],
+            )
 
         lefts, rights = terms()
         surplus = functools.reduce(Value.__add__, (x.surplus for x in (*lefts, *rights)))
-        with k.when(~k.any(surplus.differs(surplus))):
-            super().accumulate(k, _Tile(tile), rows, at)
-        with k.when(at.block >= self.blocks - 1):
-            lefts, rights = terms()  # again, or they would hold registers through the loop
-            for i, j, total in tile:
-                total.value -= lefts[i].surplus + rights[j].surplus
-            with k.when(~_is_sound(tile, lefts, rights)):
-                for _, _, total in tile:
-                    total.value = Dot.F32.zero(k)
-                for block in k.range(self.blocks):
-                    super().accumulate(k, tile, rows, replace(at, block=block))
+        is_done = Variable(k.lift(False, "i1"))
+        with k.when(~k.any(surplus.differs(surplus)) & self._wait.value.equals(0)):
+            super().accumulate(k, _Tile(part), rows, at)
             lefts, rights = terms()
-            for i, j, total in tile:
-                total.value *= lefts[i].size * rights[j].size
+            for i, j, total in part:
+                total.value -= lefts[i].surplus + rights[j].surplus
+            is_done.value = _is_sound(part, lefts, rights)
+            self._wait.value = k.select(is_done.value, 0, _PATIENCE)
+        with k.when(~is_done.value):
+            part.clear()
+            super().accumulate(k, part, rows, at)
+            with k.when(self._wait.value > 0):
+                self._wait.value = k.select(
+                    _is_sound(part, *terms()), self._wait.value - 1, _PATIENCE
+                )
+        lefts, rights = terms()
+        for i, j, total in tile:
+            total.value = fn.fma(part.sums[i][j].value, lefts[i].size * rights[j].size, total.value)
 
 
 def _is_sound(tile: Tile, lefts: Sequence[_Terms], rights: Sequence[_Terms]) -> Value:

@@ -40,6 +40,14 @@ def _saturated(x: Value, dtype: DType) -> Value:
     return whole if top == info.max else k.select(x > top, info.max, whole)
 
 
+def _truncated_quotient(x: Value, y: Value) -> Value:
+    """Exact in f64. As in XLA, a division by 0 gives -1, and the one that overflows wraps."""
+    k, is_special = x.k, y.equals(0) | y.equals(-1)
+    dividend, divisor = (z.cast("sitofp", "double") for z in (x, k.select(is_special, 1, y)))
+    quotient = (dividend / divisor).cast("fptosi", "i32")
+    return k.select(y.equals(0), -1, k.select(y.equals(-1), -x, quotient))
+
+
 def _wrapped(x: Value, dtype: DType) -> Value:
     spare = 32 - dtype.bits
     return (x << spare).binary("ashr" if dtype.startswith("s") else "lshr", spare)
@@ -80,6 +88,7 @@ _BITS: dict[str, Rule] = {
 }
 _FLOATS: dict[str, Rule] = {
     "div": operator.truediv,
+    "unfused": _intrinsic("arithmetic.fence"),
     "max": fn.maximum,
     "min": fn.minimum,
     "at_least": fn.at_least,
@@ -114,6 +123,7 @@ RULES: Mapping[Kind, Mapping[str, Rule]] = {
     "float": _ANY | _NUMBERS | _SIGNED | _FLOATS,
     "int": {
         **(_ANY | _NUMBERS | _SIGNED | _LOGIC | _BITS),
+        "div": _truncated_quotient,
         "max": _intrinsic("smax"),
         "min": _intrinsic("smin"),
         "to_float": partial(Value.cast, instruction="sitofp", element="float"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxgraph.graph import DType, Op
-from jaxgraph.kernels.cpu.expr import Expr, hole, literal, node
+from jaxgraph.kernels.cpu.expr import Expr, hole, literal
 from jaxgraph.kernels.cpu.gemm import COLUMN_SUM, ROW_SUM
 from jaxgraph.kernels.cpu.isa import Isa
 from jaxgraph.kernels.cpu.quantized import Affine
@@ -127,23 +127,3 @@ def _near_and_far(zero: Expr, lowest: int) -> tuple[Expr, Expr | None]:
 
 def _float(x: Expr) -> Expr:
     return converted(x, DType.f32)
-
-
-def without_division(expr: Expr) -> Expr:
-    """Multiply by the reciprocal of a scalar divisor, as oneDNN does: division is slow."""
-    new: dict[Expr, Expr] = {}
-    for x in expr.nodes():
-        args = tuple(new[arg] for arg in x.args)
-        if x.op == "div" and all(view.elements == 1 for view in args[1].views()):
-            new[x] = _times_reciprocal(*args)
-        else:
-            new[x] = node(x.op, x.kind, x.shape, args, x.payload, x.view)
-    return new[expr]
-
-
-def _times_reciprocal(x: Expr, divisor: Expr) -> Expr:
-    one, quarter = (literal(number, "float", x.shape) for number in (1, 0.25))
-    # Both are scaled down first if the reciprocal would be flushed to zero.
-    is_huge = divisor.apply("abs").apply("gt", 2.0**126, kind="bool")
-    shrink = is_huge.apply("select_n", one, quarter, kind="float")
-    return x.apply("mul", shrink).apply("mul", one.apply("div", divisor.apply("mul", shrink)))

@@ -1,7 +1,7 @@
 """Pooling, interpolation and their gradients, as stencils."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import ml_dtypes
@@ -12,7 +12,7 @@ from jaxgraph.kernels.cpu import folds
 from jaxgraph.kernels.cpu.expr import Expr, hole
 from jaxgraph.kernels.cpu.finishing import Target
 from jaxgraph.kernels.cpu.image import as_output, as_pixels, sizes_of, window_of
-from jaxgraph.kernels.cpu.product import MIN_PRODUCTS, without_division
+from jaxgraph.kernels.cpu.product import MIN_PRODUCTS
 from jaxgraph.kernels.cpu.region import Region, Scope
 from jaxgraph.kernels.cpu.stencil import Stencil, stencil_cycles, write_stencil
 from jaxgraph.kernels.cpu.taps import Taps, require_table
@@ -29,7 +29,7 @@ def max_pool(scope: Scope, op: Op) -> list[Step]:
     taps = _window_taps(op, op.inputs[0], op.outputs[0])
     region, source = _read(scope, op, op.inputs[0], taps)
     lowest = float(ml_dtypes.finfo(op.outputs[0].dtype.numpy).min)
-    return _finish(region, op, [source], taps, folds.MAXIMUM, lowest)
+    return _finish(region, op, [source], taps, folds.MAXIMUM, lambda x: x.apply("at_least", lowest))
 
 
 def max_pool_gradient(scope: Scope, op: Op) -> list[Step]:
@@ -38,6 +38,8 @@ def max_pool_gradient(scope: Scope, op: Op) -> list[Step]:
     Windows that overlap much take two passes: along the lines, and then down their maxima.
     """
     (x, dy), kernel = op.inputs, window_of(op).kernel
+    if math.prod(kernel) > 2**24:
+        raise Declined("f32 cannot number the taps of its window")
     deep, tall, wide = (
         replace(axis, weights=axis.weights * np.arange(kernel[n]) * math.prod(kernel[n + 1 :]))
         for n, axis in enumerate(_window_taps(op, x, dy))
@@ -67,12 +69,27 @@ def max_pool_gradient(scope: Scope, op: Op) -> list[Step]:
     return _finish(region, op, [chosen, gradient], taps, folds.SUM_WHERE_TAP, before=steps)
 
 
-def weighted_sums(scope: Scope, op: Op) -> list[Step]:
-    """AvgPool, Interpolate, and their gradients."""
-    backward, source = op.kind.endswith("Backward"), op.inputs[op.kind == "InterpolateBackward"]
-    ends = (op.outputs[0], source) if backward else (source, op.outputs[0])
-    taps = (_averaging_taps if "Pool" in op.kind else _interpolating_taps)(op, *ends)
+def avg_pool(scope: Scope, op: Op) -> list[Step]:
+    """Forward or backward."""
+    source, result, backward = op.inputs[0], op.outputs[0], op.kind == "AvgPoolBackward"
+    taps = _window_taps(op, result, source) if backward else _window_taps(op, source, result)
+    fold, divisor = folds.WEIGHTED_SUM, math.prod(window_of(op).kernel)
+    if op.attrs["exclude_pad"] and not all(axis.live.all() for axis in taps):
+        fold, divisor = folds.WEIGHTED_SUM if backward else folds.MEAN, 1
+        taps = list(map(_shared_out, taps)) if backward else taps
     taps = _backwards(taps) if backward else taps
+    region, pixels = _read(scope, op, source, taps)
+    return _finish(region, op, [pixels], taps, fold, lambda x: x.apply("div", divisor))
+
+
+def interpolate(scope: Scope, op: Op) -> list[Step]:
+    """Forward or backward."""
+    if op.kind == "InterpolateBackward":
+        source = op.inputs[1]
+        taps = _backwards(_interpolating_taps(op, op.outputs[0], source))
+    else:
+        source = op.inputs[0]
+        taps = _interpolating_taps(op, source, op.outputs[0])
     region, pixels = _read(scope, op, source, taps)
     return _finish(region, op, [pixels], taps, folds.WEIGHTED_SUM)
 
@@ -87,12 +104,9 @@ def _window_taps(op: Op, large: Tensor, small: Tensor) -> list[Taps]:
     return axes
 
 
-def _averaging_taps(op: Op, large: Tensor, small: Tensor) -> list[Taps]:
-    axes = []
-    for axis in _window_taps(op, large, small):
-        counted = axis.live if op.attrs["exclude_pad"] else axis.weights
-        axes.append(replace(axis, weights=axis.weights / counted.sum(1, keepdims=True).clip(1)))
-    return axes
+def _shared_out(axis: Taps) -> Taps:
+    """Each window's taps inside the image have equal weights, which add up to 1."""
+    return replace(axis, weights=axis.weights / axis.live.sum(1, keepdims=True).clip(1))
 
 
 def _interpolating_taps(op: Op, source: Tensor, target: Tensor) -> list[Taps]:
@@ -141,15 +155,14 @@ def _finish(
     sources: Sequence[Expr],
     taps: Sequence[Taps],
     fold: folds.Fold,
-    lowest: float | None = None,
+    finish: Callable[[Expr], Expr] = lambda value: value,
     before: Sequence[Step] = (),
 ) -> list[Step]:
     scope, family = region.scope, "pool" if "Pool" in op.kind else "interpolate"
     shape = _shape(sources[0], taps)
-    value = hole(0, (1, math.prod(shape[:-1]), shape[-1]))
-    value = value if lowest is None else value.apply("at_least", lowest)
+    value = finish(hole(0, (1, math.prod(shape[:-1]), shape[-1])))
     result = region.result({op.outputs[0]: as_output(op, value)}, shape)[1]
-    stencil, steps = Stencil(sources, taps, fold, without_division(result)), list(before)
+    stencil, steps = Stencil(sources, taps, fold, result), list(before)
     order = _PLANAR if stencil.is_planar else ()
     target = Target(stencil.result)
     if stencil.turns:

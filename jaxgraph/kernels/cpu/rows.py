@@ -141,7 +141,8 @@ def _worth_keeping(roots: Sequence[Sequence[Expr]]) -> list[Expr]:
     for each in roots:
         for x in (x for root in each for x in root.nodes(earlier)):
             if x in earlier and x.kind == "float" and x not in kept and x.args and x.varies(1):
-                work = [y for y in x.nodes(kept) if y not in kept and y.varies(1)]
+                steps = (y for y in x.nodes(kept) if y not in kept and y.op != "unfused")
+                work = [y for y in steps if y.varies(1)]
                 if len(work) > 2 or any(y.op not in ("add", "sub", "load") for y in work):
                     kept.append(x)
         earlier.update(x for root in each for x in root.nodes())

@@ -14,7 +14,7 @@ from jaxgraph.kernels.cpu.matmul import gated, matmul
 from jaxgraph.kernels.cpu.reducing import MIN_ELEMENTS, reducing
 from jaxgraph.kernels.cpu.reduction import PRIMITIVES
 from jaxgraph.kernels.cpu.region import Scope
-from jaxgraph.kernels.cpu.resampling import max_pool, max_pool_gradient, weighted_sums
+from jaxgraph.kernels.cpu.resampling import avg_pool, interpolate, max_pool, max_pool_gradient
 from jaxgraph.kernels.cpu.weight_gradient import weight_gradient
 from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.step import Step
@@ -37,9 +37,8 @@ _PRODUCTS: Mapping[str, Sequence[Family]] = {
     **dict.fromkeys(
         ("ConvolutionBackwardWeights", "ConvTransposeBackwardWeights"), (weight_gradient,)
     ),
-    **dict.fromkeys(
-        ("AvgPool", "AvgPoolBackward", "Interpolate", "InterpolateBackward"), (weighted_sums,)
-    ),
+    **dict.fromkeys(("AvgPool", "AvgPoolBackward"), (avg_pool,)),
+    **dict.fromkeys(("Interpolate", "InterpolateBackward"), (interpolate,)),
     "MaxPool": (max_pool,),
     "MaxPoolBackward": (max_pool_gradient,),
     "Concat": (concatenation,),

@@ -10,7 +10,7 @@ from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, Image, side_by_side
 from jaxgraph.kernels.cpu.layer import Layer
 from jaxgraph.kernels.cpu.panels import Panels
 from jaxgraph.kernels.cpu.phases import phases
-from jaxgraph.kernels.cpu.product import float_dot, without_division
+from jaxgraph.kernels.cpu.product import float_dot
 from jaxgraph.kernels.cpu.quantized import Affine
 from jaxgraph.kernels.cpu.region import Region, Scope, indexed_as_holes
 from jaxgraph.kernels.cpu.tile import Dot, choose_tile
@@ -65,7 +65,7 @@ class _Matcher:
             else:
                 _, result = self.region.result(seeds, sums.shape)
             self.layers.append(layer)
-            self.results.append(without_division(result))
+            self.results.append(result)
             self.steps += layer.steps
 
         middle, source = self.layers[expands], self.region.read(first.inputs[0])

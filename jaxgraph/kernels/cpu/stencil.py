@@ -162,7 +162,7 @@ class _Axis:
     def _number(self, numbers: NDArray[Any], at: Index) -> Index:
         if isinstance(at, int) or numbers.min() == numbers.max():
             return int(numbers.flat[at if isinstance(at, int) else 0])
-        return self.k.first((self._table(numbers) + at).splat()).cast("sext", "i64")
+        return (self._table(numbers) + at).load_scalar()
 
 
 class _Writer:
@@ -196,8 +196,10 @@ class _Writer:
 
     def _write_vectors(self, places: Sequence[Place]) -> None:
         """All of `places` have the same taps."""
-        k, fold, (image, *position) = self.k, self.stencil.fold, places[0][0][:4]
-        states = [[Variable(k.lift(x, k.floats)) for x in fold.initial] for _ in places]
+        k, (image, *position) = self.k, places[0][0][:4]
+        fold = self.stencil.fold.for_taps(math.prod(axis.most for axis in self.axes))
+        vector = f"<{k.lanes} x {fold.element}>"
+        states = [[Variable(k.lift(x, vector)) for x in fold.initial] for _ in places]
         for taps in self._taps(position, 0):
             weight = functools.reduce(fold.join, (tap.weight for tap in taps))
             start, picks = [image, *(tap.start for tap in taps)], taps[-1].picks

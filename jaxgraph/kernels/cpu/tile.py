@@ -150,6 +150,10 @@ class Tile:
             for step in (first + n for n in range(unroll)):
                 self.step(rows, step * stride, partial(vector_of, panel + step * width))
 
+    def clear(self) -> None:
+        for _, _, total in self:
+            total.value = self.dot.zero(self.k)
+
     def load(self, block: Pointer, stride: int) -> None:
         for i, j, total in self:
             total.value = (block + (i * stride + j * self.k.lanes)).load()

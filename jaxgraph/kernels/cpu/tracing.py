@@ -1,7 +1,7 @@
 """Turn the jaxpr of an op's one definition into expressions."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -13,10 +13,16 @@ from jaxgraph.kernels.cpu.expr import Expr, Kind, hole, kind_of, node, table
 from jaxgraph.kernels.cpu.primitives import RULES
 from jaxgraph.kernels.cpu.view import View
 from jaxgraph.kernels.declined import Declined
+from jaxgraph.ops import numerics
 
 _DTYPES = {dtype.numpy: dtype for dtype in DType if dtype != DType.s64}
 _CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 _IDENTITIES = {"copy", "copy_p", "stop_gradient", "optimization_barrier"}
+# These functions are written around XLA's rewrites, which generated code does not have.
+_PLAIN_FORMS: Mapping[str, Callable[..., Expr]] = {
+    numerics.exact_quotient.__name__: lambda a, b: a.apply("div", b),
+    numerics.rounded_operand.__name__: lambda x: x if x.op == "load" else x.apply("unfused"),
+}
 
 
 def interpret(closed: Any, operands: Sequence[Expr], rounds: bool = True) -> list[Expr]:
@@ -33,7 +39,10 @@ def interpret(closed: Any, operands: Sequence[Expr], rounds: bool = True) -> lis
 
     for equation in jaxpr.eqns:
         name, args = equation.primitive.name, [read(atom) for atom in equation.invars]
-        if name in _CALLS:
+        if name in _CALLS and equation.params.get("name") in _PLAIN_FORMS:
+            operands = [x.broadcast(tuple(equation.outvars[0].aval.shape)) for x in args]
+            results = [_PLAIN_FORMS[equation.params["name"]](*operands)]
+        elif name in _CALLS:
             results = interpret(equation.params.get("jaxpr") or equation.params["call_jaxpr"], args)
         elif name in _IDENTITIES:
             results = args

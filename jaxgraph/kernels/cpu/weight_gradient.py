@@ -17,6 +17,7 @@ from jaxgraph.kernels.cpu.panels import Panels
 from jaxgraph.kernels.cpu.product import float_dot
 from jaxgraph.kernels.cpu.region import Region, Scope
 from jaxgraph.kernels.cpu.staging import extent
+from jaxgraph.kernels.cpu.summation import BlockSums
 from jaxgraph.kernels.cpu.tile import Dot, Tile, choose_tile
 from jaxgraph.kernels.cpu.tracing import converted
 from jaxgraph.kernels.step import Step
@@ -100,9 +101,8 @@ class _Method:
         cycles = tiles * image.rows * panels.tile.cycles(k.isa)
         split, group, panel = k.tasks(splits, panels.batch, panels.count, cycles=cycles)
         size = round_up(self.rows, panels.tile.rows) * self.runs * width
-        sums, gradients = k.scratch(DType.f32, size), k.scratch(DType.f32, band.block_rows * width)
-        for offset in k.range(0, size, k.lanes):
-            (sums + offset).store(Dot.F32.zero(k))
+        sums = BlockSums(k, size, ceil_div(band.blocks, splits), band.block_rows)
+        gradients = k.scratch(DType.f32, band.block_rows * width)
 
         for block in my_share(k, split, splits, band.blocks):
             band.stage(k, group, block, stale=True)
@@ -110,12 +110,15 @@ class _Method:
             for line in k.range(lines):
                 target, prefix = gradients + line * (band.width * width), [group, first_line + line]
                 panels.fill(k, target, 0, prefix, (panel, 1), (first_column, columns))
-            self._add_block(k, sums, gradients, lines, columns)
+            self._add_block(k, sums.sums, gradients, lines, columns)
+            sums.end_block(block)
 
         result = result.reshape(splits, groups, self.runs, self.across, filters, -1, image.channels)
         result = result.transpose(0, 1, 5, 3, 6, 2, 4).reshape(-1, self.rows * self.runs, filters)
         spans = (0, result.shape[1]), (panel * width, extent(k, panel * width, width, filters))
-        Epilogue(result).from_scratch(k, sums, width, split * panels.batch + group, *spans)
+        Epilogue(result).from_scratch(
+            k, sums.finished(), width, split * panels.batch + group, *spans
+        )
 
     def _add_block(
         self, k: Kernel, sums: Pointer, gradients: Pointer, lines: Index, columns: Index

@@ -14,7 +14,8 @@ from jaxgraph.kernels.cpu.memory import Pointer
 from jaxgraph.kernels.cpu.panels import Panels
 from jaxgraph.kernels.cpu.region import Scope
 from jaxgraph.kernels.cpu.staging import extent
-from jaxgraph.kernels.cpu.tile import Prefetch, Tile, tile_shapes
+from jaxgraph.kernels.cpu.summation import run_length
+from jaxgraph.kernels.cpu.tile import Dot, Prefetch, Tile, tile_shapes
 from jaxgraph.kernels.cpu.view import offset_along
 from jaxgraph.kernels.step import Step
 
@@ -52,12 +53,24 @@ class Weights(Protocol):
     panels: Panels
     steps: Sequence[Step]  # what must run first
     blocks: int  # into which the depth is cut
+    block_terms: int  # that a block adds to a sum, one after another
     group: int  # panels that go through the depth together
 
     def prepare(self, k: Kernel, batch: Index, panel: Index, block: Index) -> None:
         """Get one block ready, for the group that starts at `panel`."""
 
     def accumulate(self, k: Kernel, tile: Tile, rows: Sequence[Pointer], at: Position) -> None: ...
+
+
+def depth_block(isa: Isa, panels: Panels, runs: Runs) -> tuple[int, int]:
+    """Its runs and the steps of each: some whole runs, or else a part of the only one."""
+    panel_bytes = panels.steps * panels.width * panels.dtype.bits // 8
+    blocks = ceil_div(panel_bytes, isa.l2 * 2 // 5)
+    if panels.dot is not Dot.INT8:
+        blocks = max(blocks, ceil_div(panels.steps, run_length(panels.steps)))
+    if runs.count > 1:
+        return ceil_div(runs.count, blocks), runs.steps
+    return 1, round_up(ceil_div(runs.steps, blocks), _STEPS)
 
 
 class Packed:
@@ -70,12 +83,8 @@ class Packed:
         step, self._tensor = panels.pack(scope, anchor)
         self.steps: Sequence[Step] = [step]
         self._step_bytes = panels.width * panels.dtype.bits // 8
-        wanted = ceil_div(panels.steps * self._step_bytes, scope.isa.l2 * 2 // 5)
-        # A block is some whole runs, or else a part of the only one.
-        self._block_runs = ceil_div(runs.count, wanted)
-        self._block_steps = runs.steps
-        if runs.count == 1:
-            self._block_steps = round_up(ceil_div(runs.steps, wanted), _STEPS)
+        self._block_runs, self._block_steps = depth_block(scope.isa, panels, runs)
+        self.block_terms = self._block_runs * self._block_steps
         parts = ceil_div(runs.steps, self._block_steps)
         self.blocks = ceil_div(runs.count, self._block_runs) * parts
 
@@ -111,8 +120,9 @@ class PackedInPassing:
         self.panels, budget = panels, isa.l2 // 4 // (4 * panels.width)
         # A block follows the operand's own long runs, the more so the less work it is used for.
         wanted = budget if panels.lies_along_depth else min(max(2 * rows, 32), 256)
+        wanted = min(wanted, run_length(panels.steps))
         self._steps = round_up(ceil_div(panels.steps, ceil_div(panels.steps, wanted)), isa.lanes)
-        self._stride = self._steps * panels.width
+        self._stride, self.block_terms = self._steps * panels.width, self._steps
         self.blocks = ceil_div(panels.steps, self._steps)
         self.group = max(1, min(budget // self._steps, panels.count // (2 * isa.threads)))
 
@@ -134,25 +144,26 @@ class InPlace:
     steps: Sequence[Step] = ()
 
     def __init__(self, isa: Isa, panels: Panels) -> None:
-        self.panels, self.blocks, self.group = panels, 1, 1
-        if not panels.lies_along_depth:
+        self.panels, self.group = panels, 1
+        if panels.lies_along_depth:  # each lane has a sum of its own
+            self.block_terms = run_length(panels.steps)
+            self._steps = self.block_terms * isa.lanes
+        else:
             self._steps = max(1, _STREAMS // panels.dot.pack // len(panels.operands))
-            self.blocks = ceil_div(panels.steps, self._steps)
+            self.block_terms = self._steps
             most = max(1, isa.l2 // 4 // (4 * panels.width * panels.tile.rows))
             wanted = max(ceil_div(panels.count, most), ceil_div(isa.threads, panels.batch))
             self.group = ceil_div(panels.count, wanted)
+        self.blocks = ceil_div(panels.steps, self._steps)
 
     def prepare(self, k: Kernel, batch: Index, panel: Index, block: Index) -> None:
         pass
 
     def accumulate(self, k: Kernel, tile: Tile, rows: Sequence[Pointer], at: Position) -> None:
-        if self.panels.lies_along_depth:
-            in_place.set_along(k, tile, rows, self.panels, at.batch, at.panel)
-        else:
-            first = at.block * self._steps
-            steps = first, extent(k, first, self._steps, self.panels.steps)
-            words = [row + first for row in rows]
-            in_place.add_across(k, tile, words, self.panels, at.batch, at.panel, steps)
+        first = at.block * self._steps
+        steps = first, extent(k, first, self._steps, self.panels.steps)
+        add = in_place.add_along if self.panels.lies_along_depth else in_place.add_across
+        add(k, tile, [row + first for row in rows], self.panels, at.batch, at.panel, steps)
 
 
 def changing(isa: Isa, panels: Panels, rows: int) -> Weights:
