@@ -38,7 +38,8 @@ def with_direct_logarithms(graph: Graph) -> Graph:
 
 def _chain(graph: Graph, log: Op) -> list[Op]:
     """The op whose logarithm is taken, and those that move its result to `log`. Else empty."""
-    chain, tensor = [], log.inputs[0]
+    chain: list[Op] = []
+    tensor = log.inputs[0]
     while (op := graph.producers.get(tensor.id)) and tensor.dtype in _FINE_TYPES:
         if op.kind in _LOGARITHMS and tensor.id == op.outputs[0].id:
             return [op, *reversed(chain)]

@@ -1,14 +1,25 @@
 """Conversions between element types, in plain elementwise primitives."""
 
+from collections.abc import Callable
+from typing import TypeVar, cast
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxgraph.graph import DType, FpMath
 
 MAX_FUSED_RANK = 6
+
+_Function = TypeVar("_Function", bound=Callable[..., Array])
+
+
+def _as_a_call(function: _Function) -> _Function:
+    """Keep `function` whole in a jaxpr, where generated kernels find it by its name."""
+    return cast(_Function, jax.jit(function))
 
 
 def widen(x: Array) -> Array:
@@ -53,7 +64,7 @@ def round_to(x: Array, dtype: DType) -> Array:
     return select(rounded < -float(limits.max), -overflow, rounded)
 
 
-def select(condition: Array, a: Array | float, b: Array | float) -> Array:
+def select(condition: Array, a: ArrayLike, b: ArrayLike) -> Array:
     """`jnp.where` without the nested call, which would hide it from a reader of the jaxpr."""
     dtype = next((v.dtype for v in (a, b) if isinstance(v, jax.Array)), np.dtype(np.float32))
     operands = [condition, jnp.asarray(a, dtype), jnp.asarray(b, dtype)]
@@ -70,8 +81,8 @@ def minimum(a: Array, b: Array) -> Array:
     return select((a < b) | lax.ne(a, a), a, b)
 
 
-@jax.jit
-def exact_quotient(a: Array, b: Array) -> Array:
+@_as_a_call
+def exact_quotient(a: Array | np.float32, b: Array | np.float32) -> Array:
     """a / b, rounded once.
 
     XLA would multiply by the reciprocal of a constant or broadcast divisor, and regroup chains of
@@ -81,7 +92,7 @@ def exact_quotient(a: Array, b: Array) -> Array:
     return select(is_nan, np.nan, a) / select(is_nan, 1.0, b)
 
 
-@jax.jit
+@_as_a_call
 def rounded_operand(x: Array) -> Array:
     """The finite `x`, for a subtraction of a statistic that was taken from `x` itself.
 

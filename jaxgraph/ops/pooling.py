@@ -160,8 +160,7 @@ def _pooled_sums(x: Array, node: Op) -> Array:
 
 def _averaged(sums: Array, node: Op, x_shape: Shape) -> Array:
     """The sums over the windows on an image of `x_shape`, as their averages."""
-    quotient: Array = exact_quotient(sums, _divisors(node, x_shape, sums.shape))
-    return quotient
+    return exact_quotient(sums, _divisors(node, x_shape, sums.shape))
 
 
 @op("AvgPool", attrs=_AVERAGE | _ROUNDING)

@@ -47,7 +47,7 @@ def _static(
 
 def _quantize(x: Array, scale: Array, zero_point: Array | None) -> Array:
     """The zero point comes before the rounding, which the conversion to the output type does."""
-    scaled: Array = exact_quotient(x, scale)
+    scaled = exact_quotient(x, scale)
     return scaled if zero_point is None else scaled + zero_point
 
 
