@@ -1,6 +1,7 @@
 """Keep what was compiled in files, so that the next process need not compile it again.
 
-Entries are code that will run, so the folder is used only if nobody else can write to it.
+Entries are code that will run, so the folder and each entry are used only if nobody else can write
+to them.
 """
 
 import contextlib
@@ -8,6 +9,7 @@ import functools
 import hashlib
 import os
 import platform
+import stat
 import sys
 import tempfile
 import threading
@@ -107,8 +109,7 @@ def _open(folder: Path, limit: int) -> DiskCache:
     try:
         folder = folder.expanduser().resolve()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-        if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
+        if _others_can_write(folder.stat()):
             raise PermissionError("other users can write to it")
     except (OSError, RuntimeError) as error:
         warnings.warn(f"the disk cache {folder} is not used: {error}", stacklevel=1)
@@ -132,9 +133,19 @@ def _seal(path: Path, content: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + content).digest()
 
 
+def _others_can_write(status: os.stat_result) -> bool:
+    return os.name == "posix" and (status.st_uid != os.getuid() or bool(status.st_mode & 0o022))
+
+
+def _open_entry(path: str, flags: int) -> int:
+    """Neither follow a link nor wait at a pipe."""
+    return os.open(path, flags | (os.O_NOFOLLOW | os.O_NONBLOCK if os.name == "posix" else 0))
+
+
 def _read(path: Path) -> bytes:
-    with path.open("rb") as file:
-        if os.name == "posix" and os.fstat(file.fileno()).st_uid != os.getuid():
+    with open(path, "rb", opener=_open_entry) as file:
+        status = os.fstat(file.fileno())
+        if _others_can_write(status) or not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
             raise PermissionError(path)
         seal, content = file.read(hashlib.sha256().digest_size), file.read()
     if seal != _seal(path, content):
@@ -149,7 +160,7 @@ def _trim(folder: Path, limit: int) -> None:
     entries = []
     for path in folder.glob(f"*{_SUFFIX}"):
         with contextlib.suppress(FileNotFoundError):
-            status = path.stat()
+            status = path.lstat()
             entries.append((status.st_mtime_ns, status.st_size, path))
     for _, size, path in sorted(entries, reverse=True):
         limit -= size

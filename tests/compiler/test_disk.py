@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from operator import methodcaller
 
 import jax
 import numpy as np
@@ -162,3 +163,41 @@ def test_a_bad_size_is_named(monkeypatch):
     monkeypatch.setenv("JAXGRAPH_CACHE_MB", "lots")
     with pytest.raises(GraphError, match="JAXGRAPH_CACHE_MB"):
         user_cache()
+
+
+def hard_link(path):
+    os.link(path, path.with_name("other"))
+
+
+def symbolic_link(path):
+    path.symlink_to(path.rename(path.with_name("other")))
+
+
+def pipe(path):
+    path.unlink()
+    os.mkfifo(path, 0o600)
+
+
+def given_away(path):
+    if os.getuid():
+        pytest.skip("only root can give a file away")
+    os.chown(path, 1, 1)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+@pytest.mark.parametrize(
+    "expose",
+    [
+        *(methodcaller("chmod", mode) for mode in (0o666, 0o620, 0o602)),
+        hard_link,
+        symbolic_link,
+        pipe,
+        given_away,
+    ],
+)
+def test_an_entry_that_others_could_have_written_is_replaced(tmp_path, expose):
+    cache = DiskCache(tmp_path, 10_000)
+    fetch(cache, "key", b"exposed")
+    expose(*tmp_path.iterdir())
+    assert fetch(cache, "key", b"rebuilt") == b"rebuilt"
+    assert fetch(cache, "key", b"rebuilt again") == b"rebuilt"
