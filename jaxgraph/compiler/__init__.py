@@ -1,9 +1,10 @@
 """From a graph to executables. Emits events and prints nothing."""
 
 from jaxgraph.compiler.batched import BatchedProgram
+from jaxgraph.compiler.bound import Bound
 from jaxgraph.compiler.buffers import aligned_empty
 from jaxgraph.compiler.entry import compile
-from jaxgraph.compiler.executable import Bound, Executable
+from jaxgraph.compiler.executable import Executable
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.partition import Partition
 from jaxgraph.compiler.program import CacheInfo, Program

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgraph.compiler import pickling
 from jaxgraph.compiler.arguments import Arguments, Results, by_id, output_names, renamed
 from jaxgraph.compiler.buffers import Staging, private_copy
 from jaxgraph.compiler.options import Options
@@ -53,6 +54,10 @@ class BatchedProgram(Program):
         self._buckets = [
             (self._executable(self._shapes_at(size), bound=False), Staging()) for size in self.sizes
         ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        sources = (*self._sources(), self.max_batch, tuple(self.batching.inputs))
+        return pickling.restore, (type(self), *sources), {"padding": self.padding}
 
     def _validate_and_run(self, inputs: Arguments, call: Hashable) -> Results:
         arrays, shapes = self._accept(self.inputs, inputs)

@@ -5,12 +5,15 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+from jax._src.interpreters import pxla
+from jaxlib import _jax
 from numpy.typing import DTypeLike, NDArray
 
 from jaxgraph.compiler.options import Device
@@ -19,7 +22,7 @@ from jaxgraph.kernels.cpu.runtime import ADDRESS
 
 ALIGNMENT = 64  # XLA reads a C-ordered NumPy array in place if it starts at a multiple of this
 STAGED_BYTES = 64 << 10  # from this size, our copy of an input is faster than XLA's
-RECYCLED_BYTES = 16 << 20  # from this size, the allocator may give each call fresh pages
+RECYCLED_BYTES = 1 << 20  # from this size, the allocator may give each call fresh pages
 SPARE_SETS = 2  # `y = program(x)` in a loop holds one set of outputs while it fills the next
 
 
@@ -39,22 +42,47 @@ def private_copy(array: Any, device: Device) -> jax.Array:
     return placed
 
 
+def writable_copy(array: NDArray[Any], sharding: jax.sharding.Sharding) -> jax.Array:
+    """`array` in memory of XLA's own, the only kind that a run overwrites in place."""
+    block = aligned_empty((array.nbytes + array.itemsize,), np.uint8)
+    unaligned = block[array.itemsize :].view(array.dtype).reshape(array.shape)  # so XLA must copy
+    unaligned[...] = array
+    copy: jax.Array = jax.device_put(unaligned, sharding).block_until_ready()
+    return copy
+
+
 def poisoned(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
     """What a right result is unlikely to hold: NaN, True, or an integer such as 0x5A5A5A5A."""
-    if jax.dtypes.issubdtype(dtype, np.integer):
+    if jnp.issubdtype(dtype, np.integer):
         return np.full(shape, 0x5A5A5A5A >> (32 - ml_dtypes.iinfo(dtype).bits), dtype)
     return np.full(shape, np.nan, dtype)
 
 
-@functools.cache
-def warm_allocator() -> None:
-    """Until glibc has seen a large block freed, it may unmap each run's memory as it is dropped."""
-    np.empty(2 * RECYCLED_BYTES - (1 << 20), np.uint8)  # about the largest that it learns from
+class Address:
+    """What a generated kernel takes in place of an array.
 
+    XLA reads the operand where it lies, and so holds this, and the array, until the run is over,
+    even if an interrupt ends the call sooner.
+    """
 
-def address_of(array: NDArray[Any]) -> NDArray[Any]:
-    """What a generated kernel takes in place of `array`, which must outlive the run."""
-    return np.array([array.ctypes.data], np.uint64).view(ADDRESS.dtype)
+    def __init__(self, array: Any) -> None:
+        self._array = np.ascontiguousarray(array)
+        self._words = np.empty(ALIGNMENT // 8, np.uint64)
+        self._words.fill(self._array.ctypes.data)
+        start = self._words.ctypes.data
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (start + -start % ALIGNMENT, True),
+            "shape": ADDRESS.shape,
+            "typestr": ADDRESS.dtype.str,
+        }
+
+    def operand(self) -> NDArray[Any]:
+        return np.asarray(self)
+
+    def release(self) -> None:
+        """After the run. JAX itself would let go only at its next call."""
+        del self._array
 
 
 def needs_staging(array: Any, by_address: bool) -> bool:
@@ -88,25 +116,33 @@ class Recycler:
     Every further alias, be it NumPy's, DLPack's or JAX's, keeps that one alive, and so the lease.
     """
 
-    def __init__(self, device: Device) -> None:
-        self._device, self._lock = device, threading.Lock()
+    def __init__(self, compile_allocator: Callable[[], jax.stages.Compiled]) -> None:
+        self._allocator, self._lock = functools.cache(compile_allocator), threading.Lock()
         self._lent: deque[list[tuple[jax.Array, weakref.ref[_Lease]]]] = deque(maxlen=SPARE_SETS)
 
-    def take(self) -> list[jax.Array] | None:
-        jax.device_put(np.empty(0, np.uint8), self._device)  # only now does JAX drop dead leases
+    def prepare(self) -> None:
+        self._allocator()
+
+    def take(self) -> list[jax.Array]:
+        """Buffers for a run's results."""
+        _jax.collect_garbage()  # only now does JAX drop dead leases
         with self._lock:
             for position, loans in enumerate(self._lent):  # the newest may still be in a cache
                 if all(lease() is None for _, lease in loans):
                     del self._lent[position]
                     return [result for result, _ in loans]
-        return None
+        return list(self._allocator()())
 
     def lend(self, results: Sequence[jax.Array]) -> list[jax.Array]:
         """Aliases of `results`, which must be ready."""
         leases = [_Lease(result) for result in results]
         with self._lock:
             self._lent.appendleft([(lease.result, weakref.ref(lease)) for lease in leases])
-        return [jax.device_put(lease.view(), self._device) for lease in leases]
+        # What `jax.device_put` comes to, at a tenth of its cost.
+        return [
+            pxla.batched_device_put(x.aval, x.sharding, [lease.view()], [x.device])
+            for x, lease in zip(results, leases, strict=True)
+        ]
 
 
 class _Lease:

@@ -1,5 +1,7 @@
 """Group a plan's steps into partitions, each one XLA executable."""
 
+from __future__ import annotations
+
 import itertools
 import re
 import threading
@@ -11,14 +13,16 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import jax
+import numpy as np
 from jax.sharding import make_single_device_sharding
 
-from jaxgraph.compiler import artefacts, events
+from jaxgraph.compiler import artefacts, events, workspace
 from jaxgraph.compiler.disk import NO_CACHE, DiskCache
 from jaxgraph.compiler.options import Device, Options
 from jaxgraph.compiler.plan import Plan, trace
 from jaxgraph.graph import FpMath, Op, Order, Tensor
 from jaxgraph.kernels.cpu.runtime import ADDRESS
+from jaxgraph.kernels.cpu.unwritten import unwritten
 from jaxgraph.kernels.orders import to_logical, to_physical
 from jaxgraph.kernels.step import SCOPE, Step
 from jaxgraph.ops import storage
@@ -53,9 +57,11 @@ class Partition:
     planning_ms: float = 0.0  # its share of generating kernels and folding constants
     compile_ms: float = 0.0  # in XLA
     addressed: frozenset[int] = frozenset()  # inputs that a plain call passes by their addresses
+    recycled: bool = False  # whether a plain call passes buffers for the outputs
     _forms: dict[tuple[bool, bool], jax.stages.Compiled] = field(default_factory=dict, repr=False)
+    _bound: tuple[jax.stages.Compiled, tuple[int, ...]] | None = field(default=None, repr=False)
     _renamed: dict[str, str] = field(default_factory=dict, repr=False)  # the original's scopes
-    _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
+    _lock: threading.RLock = field(default_factory=threading.RLock, repr=False)
 
     @cached_property
     def ops(self) -> tuple[Op, ...]:
@@ -68,14 +74,20 @@ class Partition:
             shape, logical.dtype, sharding=make_single_device_sharding(self.device)
         )
 
-    def traced(self, reuse: bool = True, by_address: bool = False) -> jax.stages.Traced:
-        """With `reuse`, it takes a buffer for each output after the inputs, and overwrites it."""
+    def traced(
+        self, reuse: bool = True, by_address: bool = False, spare_bytes: Sequence[int] = ()
+    ) -> jax.stages.Traced:
+        """With `reuse`, it takes a buffer for each output after the inputs, and overwrites it.
+
+        Buffers of `spare_bytes` for its workspace follow those, and come back after the outputs.
+        """
 
         def partition(*arrays: jax.Array) -> list[jax.Array]:
             given = zip(self.inputs, arrays, strict=False)
             values = {t.id: to_logical(array, self.orders[t.id]) for t, array in given}
             trace(self.steps, values)
-            return [to_physical(values[t.id], self.orders[t.id]) for t in self.outputs]
+            results = [to_physical(values[t.id], self.orders[t.id]) for t in self.outputs]
+            return results + self._unwritten(spare, after=results) if spare else results
 
         # JAX's own persistent cache tells modules apart by name, but not by their scopes.
         partition.__name__ += f"_{zlib.crc32(repr(self._scopes).encode()):08x}"
@@ -83,6 +95,8 @@ class Partition:
         for n, tensor in enumerate(self.inputs):
             if by_address and tensor.id in self.addressed:
                 specs[n] = specs[n].update(shape=ADDRESS.shape, dtype=ADDRESS.dtype)
+        spare = [specs[0].update(shape=(size,), dtype=np.uint8) for size in spare_bytes]
+        specs += spare
         return jax.jit(
             partition,
             donate_argnums=range(len(self.inputs), len(specs)),
@@ -92,12 +106,43 @@ class Partition:
 
     @property
     def compiled(self) -> jax.stages.Compiled:
-        """The form that `bind` runs."""
+        """The kernels that `bind` runs, with their intermediates in XLA's temporary memory."""
         return self._form((True, False))
 
-    def plain(self, reuse: bool = False) -> jax.stages.Compiled:
+    @property
+    def bound(self) -> jax.stages.Compiled:
+        """The form that `bind` runs: `compiled`, with a workspace if that memory is large."""
+        return self._bind()[0]
+
+    @property
+    def workspace_sizes(self) -> tuple[int, ...]:
+        return self._bind()[1]
+
+    def _bind(self) -> tuple[jax.stages.Compiled, tuple[int, ...]]:
+        with self._lock:
+            if self._bound is None:
+                compiled, start = self.compiled, time.perf_counter()
+                sizes = workspace.sizes_for(compiled) if self.device.platform == "cpu" else ()
+                if sizes:
+                    compiled = self._compile(True, False, sizes)
+                    self.compile_ms += (time.perf_counter() - start) * 1e3
+                self._bound = compiled, sizes
+            return self._bound
+
+    def plain(self) -> jax.stages.Compiled:
         """The form that a plain call runs."""
-        return self._form((reuse, bool(self.addressed)))
+        return self._form((self.recycled, bool(self.addressed)))
+
+    def allocator(self) -> jax.stages.Compiled:
+        """Gives fresh buffers for the outputs."""
+        specs = [self.spec(t) for t in self.outputs]
+        lowered = jax.jit(lambda: self._unwritten(specs), out_shardings=specs[0].sharding).lower()
+        return artefacts.xla_executable(self.disk, lowered, (), self.device, None)
+
+    def _unwritten(
+        self, specs: Sequence[jax.ShapeDtypeStruct], after: Sequence[jax.Array] = ()
+    ) -> list[jax.Array]:
+        return unwritten(specs, partial(artefacts.object_code, self.disk), after)
 
     def _form(self, key: tuple[bool, bool]) -> jax.stages.Compiled:
         if key not in self._forms:
@@ -118,9 +163,11 @@ class Partition:
     def _scopes(self) -> list[str]:
         return [step.scope for step in self.steps]
 
-    def _compile(self, reuse: bool, by_address: bool) -> jax.stages.Compiled:
+    def _compile(
+        self, reuse: bool, by_address: bool, spare_bytes: Sequence[int] = ()
+    ) -> jax.stages.Compiled:
         lowered, options = (
-            self.traced(reuse, by_address).lower(),
+            self.traced(reuse, by_address, spare_bytes).lower(),
             XLA_OPTIONS.get(self.device.platform),
         )
         build = partial(
@@ -135,7 +182,7 @@ class Partition:
         if key not in self.originals:
             self.originals[key] = build(), self._scopes
         compiled, scopes = self.originals[key]
-        if reuse and not by_address:
+        if reuse and not by_address and not spare_bytes:
             self._renamed = dict(zip(scopes, self._scopes, strict=True))
         return compiled
 

@@ -1,15 +1,15 @@
 """A graph with its constants, compiled once for each signature it is called with."""
 
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxgraph.compiler import events
+from jaxgraph.compiler import events, forks, pickling
 from jaxgraph.compiler.arguments import (
     Arguments,
     Results,
@@ -19,9 +19,10 @@ from jaxgraph.compiler.arguments import (
     output_names,
     renamed,
 )
+from jaxgraph.compiler.bound import Bound
 from jaxgraph.compiler.buffers import private_copy
 from jaxgraph.compiler.constants import Constants
-from jaxgraph.compiler.executable import Bound, Executable
+from jaxgraph.compiler.executable import Executable
 from jaxgraph.compiler.options import Options, find_device
 from jaxgraph.graph import Graph, GraphError, Shape, Tensor
 from jaxgraph.ops import storage
@@ -48,6 +49,7 @@ class Program:
     """A compiled graph. Call it with a dict of arrays, from as many threads as you like."""
 
     def __init__(self, graph: Graph, constants: Arguments, options: Options) -> None:
+        forks.refuse_if_forked()
         if not isinstance(graph, Graph):
             hint = "make one with jaxgraph.load(source), or with a builder's build()"
             raise GraphError(f"expected a Graph, not {type(graph).__name__}", hint=hint)
@@ -63,7 +65,10 @@ class Program:
         self._permuted = any(
             t.order != tuple(range(t.rank)) for t in (*self.inputs, *graph.outputs)
         )
-        self._cache: OrderedDict[Hashable, Future[Executable]] = OrderedDict()
+        self._cache: OrderedDict[Hashable, Executable] = OrderedDict()
+        # One lock for each signature that some thread is compiling or waiting for.
+        self._compiling: weakref.WeakValueDictionary[Hashable, threading.Lock]
+        self._compiling = weakref.WeakValueDictionary()
         self._shortcuts: dict[Hashable, _Shortcut] = {}
         self._pinned: set[Hashable] = set()  # the keys that are never evicted
         self._lock, self._hits, self._misses = threading.Lock(), 0, 0
@@ -72,14 +77,19 @@ class Program:
         ports = self.graph.signature_of(self.inputs)
         return f"<Program {ports} on {self.options.engine}, {len(self._cache)} compiled>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.restore, (type(self), *self._sources())
+
     @property
     def constants(self) -> dict[int, jax.Array]:
         """The program's own copies, by tensor id."""
+        forks.refuse_if_forked()
         given, tensors = self._constants.given, self.graph.tensors
         return {i: storage.from_storage(x, tensors[i].dtype) for i, x in given.items()}
 
     def __call__(self, inputs: Arguments) -> Results:
         """Run on `{id or name: array}`. Names in give names out, if every output has one."""
+        forks.refuse_if_forked()
         try:
             call = tuple(
                 [
@@ -118,12 +128,18 @@ class Program:
         return self._executable({t.id: shapes[t.id] for t in self.inputs}, bound=False)
 
     def cache_info(self) -> CacheInfo:
+        forks.refuse_if_forked()
         with self._lock:
             return CacheInfo(self._hits, self._misses, len(self._cache), self._cached_bytes())
+
+    def _sources(self) -> tuple[Graph, dict[int, Any], bytes]:
+        constants = {i: np.asarray(array) for i, array in self.constants.items()}
+        return self.graph, constants, pickling.dump_code(self.graph, self.options)
 
     def _accept(
         self, expected: Sequence[Tensor], given: Arguments
     ) -> tuple[dict[int, Any], dict[int, Shape]]:
+        forks.refuse_if_forked()
         arrays, shapes = accept(self.graph, expected, given)
         if any(isinstance(array, jax.core.Tracer) for array in arrays.values()):
             hint = "under jit, grad or vmap, use jaxgraph.to_jax(graph)"
@@ -159,52 +175,46 @@ class Program:
         return tuple(shapes.values()), bound and self._permuted
 
     def _executable(self, shapes: Mapping[int, Shape], bound: bool) -> Executable:
+        """Threads take turns at a signature, so one whose compile fails leaves it to the next."""
+        forks.refuse_if_forked()
         key = self._key(shapes, bound)
         with self._lock:
-            if hit := key in self._cache:
-                self._hits += 1
-                self._cache.move_to_end(key)
-            else:
-                self._misses += 1
-                self._cache[key] = Future()
-            pending = self._cache[key]
-        if not hit:
-            self._build(key, pending, shapes, bound)
-            return pending.result()
-        executable = pending.result()
+            turn = self._compiling.setdefault(key, threading.Lock())
+        with turn:
+            with self._lock:
+                if executable := self._cache.get(key):
+                    self._hits += 1
+                    self._cache.move_to_end(key)
+                else:
+                    self._misses += 1
+            if not executable:
+                return self._build(key, shapes, bound)
         for partition in executable.partitions:
             events.emit(events.Event("compile", partition, 0.0, cache_hit=True))
         executable.prepare(bound)
         return executable
 
-    def _build(
-        self, key: Hashable, pending: Future[Executable], shapes: Mapping[int, Shape], bound: bool
-    ) -> None:
-        """Compile outside the lock, so that other signatures keep running."""
-        try:
-            declared = bound and self._permuted
-            executable = Executable(self._graph_at(shapes), self._constants, self.options, declared)
-            events.announce(executable)
-            executable.prepare(bound)
-        except BaseException as error:
-            with self._lock:
-                del self._cache[key]
-            pending.set_exception(error)
-            raise
-        pending.set_result(executable)
+    def _build(self, key: Hashable, shapes: Mapping[int, Shape], bound: bool) -> Executable:
+        """Compile outside the program's lock, so that other signatures keep running."""
+        declared = bound and self._permuted
+        executable = Executable(self._graph_at(shapes), self._constants, self.options, declared)
+        events.announce(executable)
+        executable.prepare(bound)
         with self._lock:
+            self._cache[key] = executable
             self._evict(key, executable)
+        return executable
 
     def _evict(self, newest_key: Hashable, newest: Executable) -> None:
         needed = newest.own_bytes + sum(x.nbytes for x in newest.constants.values())
         kept = {newest_key, *self._pinned}
-        for key in [k for k, entry in self._cache.items() if entry.done() and k not in kept]:
+        for key in [k for k in self._cache if k not in kept]:
             if self._cached_bytes() <= needed + self.options.cache_bytes:
                 break
             del self._cache[key]
             self._shortcuts = {call: s for call, s in self._shortcuts.items() if s.key != key}
 
     def _cached_bytes(self) -> int:
-        executables = [entry.result() for entry in self._cache.values() if entry.done()]
+        executables = self._cache.values()
         arrays = {id(x): x.nbytes for each in executables for x in each.constants.values()}
         return sum(arrays.values()) + sum(each.own_bytes for each in executables)

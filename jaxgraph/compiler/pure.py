@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import jax
 import jax.numpy as jnp
 
+from jaxgraph.compiler import forks
 from jaxgraph.compiler.arguments import Arguments, Results, accept, at_shapes, output_names, renamed
 from jaxgraph.compiler.plan import trace, xla_steps
 from jaxgraph.graph import Graph, Tensor
@@ -19,6 +20,7 @@ def to_jax(graph: Graph) -> Callable[[Arguments], Results]:
     """
 
     def function(inputs: Arguments) -> Results:
+        forks.refuse_if_forked()
         arrays, shapes = accept(graph, graph.inputs, inputs)
         shaped = at_shapes(graph, shapes)
 

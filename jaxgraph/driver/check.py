@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxgraph import compiler
+from jaxgraph.compiler import forks
 from jaxgraph.compiler.arguments import Arguments, as_array, at_shapes, by_id
 from jaxgraph.driver.compare import Comparison
 from jaxgraph.driver.diagnosis import first_divergence
@@ -77,6 +78,7 @@ def check(
     `program` is judged instead of a fresh compile; any callable from inputs to outputs will do.
     To judge several against one reference run, pass each the same `expected`, from `expect`.
     """
+    forks.refuse_if_forked()
     if isinstance(program, compiler.Program):
         _require_constants(program, expected.inputs if expected else by_id(graph, inputs or {}))
         options = keywords(program.options)
@@ -107,6 +109,7 @@ def expect(
 
 def with_inputs(graph: Graph, inputs: Arguments) -> tuple[Graph, dict[int, Array]]:
     """Some of the inputs by id, rounded to their declared types, and `graph` at their shapes."""
+    forks.refuse_if_forked()
     given = {
         i: store(np.asarray(as_array(x, graph.tensors[i])), graph.tensors[i].dtype)
         for i, x in by_id(graph, inputs).items()

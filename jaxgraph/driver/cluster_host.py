@@ -27,9 +27,9 @@ class _Child:
     """A process that serves one sweep, for as long as its cases keep coming."""
 
     def __init__(self, sweep_id: str, task: Task, timeout_s: float) -> None:
-        own_process()
         # Dask's nanny sets this for its workers. It makes malloc return pages, and runs slower.
         os.environ.pop("MALLOC_TRIM_THRESHOLD_", None)
+        own_process()
         multiprocessing.current_process().daemon = False  # or it could start no process
         self.sweep_id = sweep_id
         self._cases: SimpleQueue[Case | None] = SimpleQueue()

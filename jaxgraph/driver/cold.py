@@ -59,8 +59,7 @@ def rotating(bound: Bound, inputs: Mapping[int, Any], cold: ColdCache, notes: li
     weights_only = cold.weights_only and copied_bytes > 0
     variables = [t for t in executable.graph.inputs if t.id in inputs]
     if not weights_only:
-        written = [t for partition in executable.partitions for t in partition.outputs]
-        copied_bytes += sum(t.nbytes for t in (*variables, *written))
+        copied_bytes += sum(t.nbytes for t in variables) + bound.written_bytes
     if cold.weights_only and not weights_only:
         notes.append("cold cache: no tensor is marked constant, so all buffers rotate")
     pool_bytes = cold.pool_bytes

@@ -25,7 +25,7 @@ from jaxgraph.driver.explain.explanation import explain_bound
 from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.driver.memory import require_memory
 from jaxgraph.driver.results import CaseResult, Status, Verdict
-from jaxgraph.driver.timing import Run, measure
+from jaxgraph.driver.timing import Run, measure, page_fault_notes
 from jaxgraph.driver.variants import Contender
 from jaxgraph.driver.work import total_flops
 from jaxgraph.frontend.custom_ops import is_own_reference
@@ -197,6 +197,7 @@ class _Evaluation:
         result.notes = list(dict.fromkeys(result.notes))
         budget = self.settings.budget
         timings = measure(runs, budget)
+        result.notes += page_fault_notes(timings)
         for name, timing in timings.items():
             result.variants[name].timing = timing
             if name in contenders:

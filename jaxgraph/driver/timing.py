@@ -7,6 +7,7 @@ statistics: runs within one share its conditions and are no independent evidence
 from __future__ import annotations
 
 import statistics
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
@@ -23,6 +24,7 @@ NOISE_FLOOR = 0.03
 _WARM_UP_SHARE = 0.1
 _MAX_RUNS_PER_ROUND = 10_000
 _RESAMPLES = 2000
+_NOTABLE_FAULTS_PER_MS = 50  # at about a microsecond each, they exceed the noise floor
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Timing:
     max_ms: float
     runs: int
     rounds_ms: tuple[float, ...]  # each round's median
+    page_faults: float = 0.0  # in one run, in the median round
 
     @property
     def spread(self) -> float:
@@ -50,7 +53,7 @@ class Timing:
         return float(high - low) / self.median_ms
 
     @classmethod
-    def of(cls, rounds: Sequence[Sequence[float]]) -> Timing:
+    def of(cls, rounds: Sequence[Sequence[float]], page_faults: float = 0.0) -> Timing:
         samples = [ms for one_round in rounds for ms in one_round]
         medians = tuple(statistics.median(one_round) for one_round in rounds)
         return cls(
@@ -60,6 +63,7 @@ class Timing:
             max_ms=max(samples),
             runs=len(samples),
             rounds_ms=medians,
+            page_faults=page_faults,
         )
 
 
@@ -92,6 +96,7 @@ def measure(contenders: Mapping[str, Run], budget: Budget) -> dict[str, Timing]:
 
     names = list(contenders)
     rounds: dict[str, list[list[float]]] = {name: [] for name in names}
+    faults: dict[str, list[float]] = {name: [] for name in names}
     turn_ms = share_ms / count
     for index in range(count):
         first = index % len(names)  # nobody always goes first
@@ -99,12 +104,24 @@ def measure(contenders: Mapping[str, Run], budget: Budget) -> dict[str, Timing]:
             run = contenders[name]
             if len(names) > 1 and budget.warm_up and cost_ms[name] < turn_ms:
                 run()  # the others have evicted its data from the caches
+            faults_before = _page_faults()
             if budget.runs:
                 samples = [_time(run) for _ in range(index, budget.runs, count)]
             else:
                 samples = _time_for(run, turn_ms)
             rounds[name].append(samples)
-    return {name: Timing.of(rounds[name]) for name in names}
+            faults[name].append((_page_faults() - faults_before) / len(samples))
+    return {name: Timing.of(rounds[name], statistics.median(faults[name])) for name in names}
+
+
+def page_fault_notes(timings: Mapping[str, Timing]) -> list[str]:
+    """A remark on each contender whose time includes page faults that another's does not."""
+    fewest = min(timing.page_faults for timing in timings.values())
+    return [
+        f"{name} takes {timing.page_faults:,.0f} page faults a run, on memory allocated within it"
+        for name, timing in timings.items()
+        if timing.page_faults - fewest > _NOTABLE_FAULTS_PER_MS * max(timing.median_ms, 1)
+    ]
 
 
 def ratio(over: Sequence[float], under: Sequence[float]) -> Ratio:
@@ -134,6 +151,14 @@ def _time_for(run: Run, duration_ms: float) -> list[float]:
     while perf_counter() + samples[-1] / 1e3 < deadline and len(samples) < _MAX_RUNS_PER_ROUND:
         samples.append(_time(run))
     return samples
+
+
+def _page_faults() -> int:
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 def _time(run: Run) -> float:

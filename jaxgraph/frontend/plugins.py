@@ -7,6 +7,8 @@ import types
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import cloudpickle
+
 from jaxgraph.frontend.rules import Rule
 from jaxgraph.graph import GraphError
 from jaxgraph.graph.files import read_bytes
@@ -38,6 +40,7 @@ class Plugin:
         module = types.ModuleType(f"jaxgraph_plugin_{len(_loaded)}")
         module.__file__ = self.path
         sys.modules[module.__name__] = module  # dataclasses look their module up
+        cloudpickle.register_pickle_by_value(module)  # no other process could import it
         folder = str(Path(self.path).parent)
         sys.path.append(folder)  # so that it can import the files beside it
         try:

@@ -16,9 +16,9 @@ def listen_as_environment_asks() -> None:
     """Cheap while the variables stay the same. An unused listener stays off: it slows runs."""
     global _applied
     settings = verbose, timestamps, dump = tuple(os.environ.get(name, "") for name in _VARIABLES)
+    if settings == _applied:  # without the lock, which a fork could leave held
+        return
     with _lock:
-        if settings == _applied:
-            return
         printer, dumper = VerbosePrinter(verbose, timestamps == "1"), Dumper(dump)
         others = [each for each in events.listeners if not isinstance(each, VerbosePrinter)]
         events.listeners[:] = [*others, printer] if printer.kinds else others

@@ -1,18 +1,23 @@
 """Who owns which buffer: nothing that a caller holds may change, or change a result."""
 
+import mmap
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from kernel_harness import needs_kernels
 from layer import WEIGHTS, assert_close, assert_dense, dense, noise
 
 import jaxgraph
 from jaxgraph import Builder
-from jaxgraph.compiler import aligned_empty, buffers
+from jaxgraph.compiler import aligned_empty, buffers, hlo, workspace
+from jaxgraph.driver.timing import Budget, measure, page_fault_notes
 from jaxgraph.graph import DType
 from jaxgraph.kernels.cpu.isa import host
+from jaxgraph.kernels.cpu.kernel import Kernel
 
 SIZE = 1 << 16
 
@@ -143,6 +148,23 @@ def test_the_memory_of_a_dropped_result_is_used_again(recycling, dtype):
     assert len(places) == 1
 
 
+def test_partitions_share_the_memory_that_passes_between_them(recycling, monkeypatch):
+    b = Builder()
+    x = b.input("x", [SIZE])
+    y = b.op("Tanh", b.op("Tanh", b.op("Tanh", b.op("Tanh", x))))
+    program, places, lend = jaxgraph.compile(b.build(y), policy="debug"), [], buffers.Recycler.lend
+
+    def note_place(recycler, results):
+        places.append(results[0].unsafe_buffer_pointer())
+        return lend(recycler, results)
+
+    monkeypatch.setattr(buffers.Recycler, "lend", note_place)
+    for seed in range(3):
+        values = noise(SIZE, seed=seed)
+        assert_close(program({x: values})[y.id], np.tanh(np.tanh(np.tanh(np.tanh(values)))))
+    assert (len(places), len(set(places))) == (12, 2)
+
+
 @pytest.mark.parametrize(
     "alias",
     [
@@ -178,3 +200,71 @@ def test_results_can_be_fed_back_donated_and_shared_between_threads(recycling):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(8)))
+
+
+@needs_kernels
+def test_poison_shows_an_intermediate_that_a_kernel_does_not_store(monkeypatch):
+    write = Kernel._write
+
+    def write_only_results(self, place, *rest):
+        if place.payload.id != inner.id:
+            write(self, place, *rest)
+
+    monkeypatch.setattr(Kernel, "_write", write_only_results)
+    monkeypatch.setattr(workspace, "FRESH_BYTES", 1)  # malloc's memory might hold NaN by chance
+    b = Builder()
+    x, w = b.input("x", [64, 1024]), b.input("w", [1024, 16])
+    inner = b.op("SoftMax", x, axis=-1)
+    y = b.op("Pow", inner, beta=1.5) @ w
+    bound = jaxgraph.compile(b.build(y)).bind({x: noise(64, 1024), w: noise(1024, 16)})
+    (partition,) = bound.executable.partitions
+    assert next(step.outputs for step in partition.steps if step.code) == (inner.tensor,)
+    assert not bound.outputs()[y.id].any()
+    bound.poison()
+    assert np.isnan(bound.outputs()[y.id]).all()
+
+
+def chain_of_products(rows, width):
+    b = Builder()
+    x, up, down = b.input("x", [rows, 8]), b.input("up", [8, width]), b.input("down", [width, 8])
+    y = (b.op("Pow", abs(x @ up), beta=1.5) @ down) @ up @ down
+    inputs = {"x": noise(rows, 8), "up": noise(8, width) / 4, "down": noise(width, 8) / width**0.5}
+    x, up, down = inputs.values()
+    return b.build(y.named("y")), inputs, (abs(x @ up) ** 1.5 @ down) @ (up @ down)
+
+
+@needs_kernels
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
+def test_a_bound_call_takes_no_page_faults_for_large_intermediates(kernels):
+    graph, inputs, expected = chain_of_products(4096, 2560)
+    bound = jaxgraph.compile(graph, kernels=kernels).bind(inputs)
+    pages = 4096 * 2560 * 4 // mmap.PAGESIZE
+    assert measure({"run": bound}, Budget(ms=0, runs=5))["run"].page_faults < pages / 20
+    assert_close(bound.outputs()["y"], expected, 1e-3)
+
+
+@needs_kernels
+@pytest.mark.parametrize("options", [{}, {"kernels": "xla"}, {"cuts": [7]}])
+def test_a_workspace_changes_no_kernel_and_no_value(options, monkeypatch):
+    monkeypatch.setattr(workspace, "FRESH_BYTES", 1)
+    graph, inputs, expected = chain_of_products(256, 512)
+    bound = jaxgraph.compile(graph, **options).bind(inputs)
+    partitions = [p for p in bound.executable.partitions if p.workspace_sizes]
+    assert partitions
+    for partition in partitions:
+        assert partition.bound.memory_analysis().temp_size_in_bytes < SIZE
+        *kernels, last = hlo.read_kernels(partition.bound.as_text())
+        assert {k.name for k in kernels} == {k.name for k in hlo.kernels(partition)}
+        assert last.bytes_written == sum(partition.workspace_sizes)
+    bound(), bound.poison()
+    assert_close(bound.outputs()["y"], expected, 1e-3)
+
+
+def test_page_faults_that_one_contender_alone_pays_are_remarked_on():
+    def touch_fresh_pages():
+        with mmap.mmap(-1, 400 * mmap.PAGESIZE) as memory:
+            memory[:: mmap.PAGESIZE] = bytes(400)
+
+    timings = measure({"fresh": touch_fresh_pages, "idle": lambda: None}, Budget(ms=0, runs=9))
+    (note,) = page_fault_notes({name: replace(t, median_ms=1) for name, t in timings.items()})
+    assert note.startswith("fresh takes 40")

@@ -1,6 +1,8 @@
 """`to_jax` under JAX's transformations, and the library as a guest in a process."""
 
+import ctypes
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -76,6 +78,15 @@ def test_s64_goes_through_if_it_is_not_traced():
         jax.jit(function)({"x": values})
 
 
+def maps_large_blocks():
+    """Whether glibc does, as it does at first. Freeing this block would itself change that."""
+    if platform.libc_ver()[0] != "glibc":
+        return None
+    malloc = ctypes.CDLL(None).malloc
+    malloc.restype = ctypes.POINTER(ctypes.c_size_t)
+    return bool(malloc(24 << 20)[-1] & 2)  # a flag in the block's header
+
+
 def in_a_fresh_process():
     """With four devices, which a process can only ask for at its start."""
     import logging
@@ -89,6 +100,7 @@ def in_a_fresh_process():
             np.geterr(),
             levels,
             list(warnings.filters),
+            maps_large_blocks(),
         )
 
     jnp.ones(1).block_until_ready()
@@ -116,7 +128,8 @@ def test_sharding_works_and_no_setting_of_the_process_changes():
     changes = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     paths = [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH", "")]
     changes["PYTHONPATH"] = os.pathsep.join(paths)
-    subprocess.run([sys.executable, __file__], env=os.environ | changes, check=True)
+    defaults = {name: x for name, x in os.environ.items() if not name.startswith("MALLOC_")}
+    subprocess.run([sys.executable, __file__], env=defaults | changes, check=True)
 
 
 def test_importing_changes_no_setting():

@@ -15,6 +15,7 @@ from jaxgraph.compiler import Executable, events
 from jaxgraph.driver.explain.fusion import Fusion
 from jaxgraph.driver.timing import MIN_ROUNDS, Budget, Run, measure
 from jaxgraph.graph import GraphError
+from jaxgraph.kernels.cpu import unwritten
 
 _MARK = "jaxgraph partition done "
 _END = "end: "  # a kernel that hands work to other threads closes with such an event
@@ -125,6 +126,8 @@ def _between_marks(data: jax.profiler.ProfileData) -> list[list[Span]]:
             if (index := latest.get(name.removeprefix(_END))) is not None:
                 spans[index] = replace(spans[index], end_ns=max(end_ns, spans[index].end_ns))
         elif instruction := dict(event.stats).get("hlo_op"):
+            if instruction.startswith(unwritten.NAME):  # it only holds the workspace
+                continue
             latest[instruction] = len(spans)
             spans.append(Span(instruction, event.start_ns, end_ns))
     return groups

@@ -7,7 +7,8 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -21,6 +22,7 @@ ADDRESS = np.zeros(4, np.uint16)  # an operand of this shape and type stands for
 Emit = Callable[[str, Isa], bytes]  # gives the object code for some LLVM text
 
 _lock = threading.RLock()
+_poisoners, _poisoners_lock = ctypes.c_int64(), threading.Lock()  # the handler reads the count
 _live: "weakref.WeakValueDictionary[int, Code]" = weakref.WeakValueDictionary()
 
 
@@ -52,11 +54,12 @@ class Code:
             library = jit.Library(emit(self.text, self.isa), self.isa)
             table = _table(self.isa, emit)
             slots = ((self.key + n) % len(table) for n in range(len(table)))
-            row = table[next(slot for slot in slots if not table[slot][scheduler.KEY])]
+            # An interrupted load may have left a row with this key, and without its code.
+            row = table[next(slot for slot in slots if table[slot][scheduler.KEY] in (0, self.key))]
             row[scheduler.TASK_FUNCTION :] = [library.address("task"), *self.entry]
-            row[scheduler.KEY] = self.key
+            row[scheduler.KEY], self.library = self.key, library
             weakref.finalize(self, row.__setitem__, scheduler.KEY, 0).atexit = False
-            self.library, self.compile_ms = library, (time.perf_counter() - start) * 1e3
+            self.compile_ms = (time.perf_counter() - start) * 1e3
             return True
 
     def assembly(self) -> str:
@@ -67,6 +70,25 @@ class Code:
     ) -> Sequence[jax.Array]:
         self.load()
         return jax.ffi.ffi_call(TARGET, list(results))(*operands, key=np.int64(self.key))
+
+
+def keep_loaded() -> None:
+    """Never unload the kernels that are loaded now."""
+    for code in list(_live.values()):
+        if code.library:
+            code.library.keep_forever()
+
+
+@contextmanager
+def poisoning() -> Iterator[None]:
+    """Meanwhile, every kernel in the process spoils its results' memory before it starts."""
+    with _poisoners_lock:
+        _poisoners.value += 1
+    try:
+        yield
+    finally:
+        with _poisoners_lock:
+            _poisoners.value -= 1
 
 
 @functools.cache
@@ -85,7 +107,8 @@ def _table(isa: Isa, emit: Emit) -> "ctypes.Array[ctypes.Array[ctypes.c_int64]]"
     if not _tables:
         table = (ctypes.c_int64 * scheduler.ENTRY_WORDS * scheduler.TABLE_SLOTS)()
         library = jit.Library(emit(scheduler.scheduler_module(isa), isa), isa)
-        if ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(library.address("setup"))(table):
+        setup = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+        if setup(library.address("setup"))(table, ctypes.byref(_poisoners)):
             raise MemoryError("no thread-local key is left for the kernels' scratch")
         handler = ctypes.c_void_p(library.address("handler"))
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="cpu")

@@ -18,16 +18,31 @@ _CREATE_ERROR, _SCHEDULE, _POOL_SIZE, _DESTROY_ERROR = 6, 17, 18, 8  # the API's
 # A job opens with a copy of the entry. Words that workers contend for have a cache line each.
 _BUFFERS, _REFERENCES, _JOINED, _DONE, _SHARES, _LINE = 6, 8, 9, 16, 24, 8
 _U16 = 7  # no tensor has this type, so such an argument holds the address of one
+# By XLA's number for a type: its bits, and a byte that makes NaN, True or a conspicuous integer.
+_POISONS = {
+    1: (8, 0x01),  # pred
+    **dict.fromkeys((21, 22), (4, 0x55)),  # s4, u4
+    **dict.fromkeys((2, 6), (8, 0x5A)),  # s8, u8
+    3: (16, 0x5A),  # s16
+    **dict.fromkeys((4, 8), (32, 0x5A)),  # s32, u32
+    **dict.fromkeys((19, 20), (8, 0xFF)),  # f8_e5m2, f8_e4m3
+    **dict.fromkeys((10, 16), (16, 0xFF)),  # f16, bf16
+    11: (32, 0xFF),  # f32
+}
 _HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
 _MESSAGE = "jaxgraph: a generated kernel is not loaded, or has no memory for its scratch"
 
 
 def scheduler_module(isa: Isa) -> str:
-    """Call `setup` once, with the address of the kernel table; XLA calls `handler`."""
-    parts = (_setup, _scratch, _drain, _release, _worker, _handler)
+    """XLA calls `handler`. Call `setup` once before, with two addresses.
+
+    One is the kernel table's, and one that of a word that turns poisoning on while it is not 0.
+    """
+    parts = (_setup, _scratch, _drain, _release, _worker, _poison, _handler)
     preamble = (
         "@scratch_key = internal global i64 0\n"
         "@kernels = internal global ptr null\n"
+        "@poisoning = internal global ptr null\n"
         f'@message = private constant [{len(_MESSAGE) + 1} x i8] c"{_MESSAGE}\\00"'
     )
     return module([part(isa) for part in parts], preamble)
@@ -69,8 +84,9 @@ def _advise_huge_pages(memory: Value, size: Value) -> None:
 
 
 def _setup(isa: Isa) -> Function:
-    k = Function(isa, "setup", ["ptr"], "i32")
+    k = Function(isa, "setup", ["ptr", "ptr"], "i32")
     _set(Value(k, "ptr", "@kernels"), 0, k.parameters[0])
+    _set(Value(k, "ptr", "@poisoning"), 0, k.parameters[1])
     k.declarations["free"] = "declare void @free(ptr)"
     key, destructor = Value(k, "ptr", "@scratch_key"), Value(k, "ptr", "@free")
     k.leave(k.call("i32", "pthread_key_create", key, destructor))
@@ -142,6 +158,19 @@ def _worker(isa: Isa) -> Function:
     return k
 
 
+def _poison(isa: Isa) -> Function:
+    """Spoil the memory of one of XLA's buffers."""
+    k = Function(isa, "poison", ["ptr"])
+    (buffer,), elements = k.parameters, Variable(k.lift(1))
+    for axis in k.range(_get(buffer, 4)):
+        elements.value *= _get(buffer, 5, axis)
+    for dtype, (bits, byte) in _POISONS.items():
+        with k.when(_get(buffer, 2, type="i32").equals(dtype)):
+            data, size = _get(buffer, 3, type="ptr"), elements.value * bits // 8
+            k.call("ptr", "memset", data, k.lift(byte, "i32"), size)
+    return k
+
+
 def _handler(isa: Isa) -> Function:
     k = Function(isa, "handler", ["ptr"], "ptr")
     (frame,), success = k.parameters, k.lift(0, "ptr")
@@ -185,6 +214,8 @@ def _handler(isa: Isa) -> Function:
         _set(job, share * _LINE + _SHARES, tasks * share // threads)
     for n in k.range(results):
         _set(buffers, n, _get(frame, _RESULTS + 2, n, 3))
+        with k.when(_get(Value(k, "ptr", "@poisoning"), 0, 0).differs(0)):
+            k.call("void", "poison", _get(frame, _RESULTS + 2, n, type="ptr"))
     for n in k.range(arguments):
         argument = _get(frame, _ARGUMENTS + 2, n, type="ptr")
         _set(buffers, results + n, _get(argument, 3))

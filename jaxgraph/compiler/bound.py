@@ -1,0 +1,128 @@
+"""An executable with its inputs in place, which runs into the same buffers every time."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import make_single_device_sharding
+
+from jaxgraph.compiler import buffers, events, forks
+from jaxgraph.compiler.arguments import Results, renamed
+from jaxgraph.compiler.executable import Executable, run_observed
+from jaxgraph.compiler.partition import Partition
+from jaxgraph.compiler.transfers import deliver, place_inputs
+from jaxgraph.kernels.cpu import runtime
+from jaxgraph.kernels.orders import to_logical, to_physical
+
+
+class Bound:
+    """A program with its inputs in place. A call runs once, into the same buffers, and waits."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        inputs: Mapping[int, jax.Array],
+        names: Mapping[int, str] | None = None,
+    ) -> None:
+        self.executable, self._names = executable, names or {}
+        self._lock, self._ran, self._poisoned = threading.Lock(), False, False
+        orders = executable.plan.orders
+        placed = {
+            i: buffers.private_copy(to_physical(array, orders[i]), executable.device)
+            for i, array in inputs.items()
+        }
+        self._placed_inputs = place_inputs(executable.partitions, placed)
+        self._values: dict[Any, jax.Array] = placed  # by tensor id, or by a key of the workspace
+        self._written: dict[Hashable, jax.ShapeDtypeStruct] = {}
+        self._runs = []
+        for partition, resident in zip(executable.partitions, executable.resident, strict=True):
+            written = _written_by(partition)
+            self._written |= written
+            operand_ids = [*(t.id for t in partition.inputs), *written]
+            self._runs.append((partition, partition.bound, resident, operand_ids, list(written)))
+        self._last_ids = [t.id for t in executable.graph.outputs]
+        self._fill(list(self._written), np.zeros)
+        jax.block_until_ready([*self._values.values(), *self._placed_inputs.values()])
+
+    def __repr__(self) -> str:
+        return f"<Bound {self.executable.graph.signature}>"
+
+    @property
+    def written_bytes(self) -> int:
+        """The size of the buffers that a call overwrites."""
+        return sum(spec.size * spec.dtype.itemsize for spec in self._written.values())
+
+    def __call__(self) -> None:
+        forks.refuse_if_forked()
+        with self._lock:
+            try:
+                if self._poisoned:
+                    with runtime.poisoning():
+                        self._run()
+                else:
+                    self._run()
+            except BaseException:  # a run that is cut short may have taken its buffers with it
+                self._ran = False
+                self._fill(
+                    [key for key in self._written if self._values[key].is_deleted()], np.zeros
+                )
+                jax.block_until_ready([self._values[key] for key in self._written])
+                raise
+            self._ran, self._poisoned = True, False
+
+    def poison(self) -> None:
+        """Spoil the buffers that the next call writes, so that a store that it omits shows.
+
+        XLA passes memory on within a run, so each generated kernel also spoils its own first.
+        """
+        forks.refuse_if_forked()
+        with self._lock:
+            self._fill(list(self._written), buffers.poisoned)
+            self._ran, self._poisoned = False, True
+
+    def outputs(self) -> Results:
+        """Copies of the last run's results, in logical shape."""
+        forks.refuse_if_forked()
+        if not self._ran:
+            self()
+        orders = self.executable.plan.orders
+        with self._lock:
+            copies = {i: to_logical(self._values[i], orders[i]).copy() for i in self._last_ids}
+            return renamed(self.executable.hand_over(jax.block_until_ready(copies)), self._names)
+
+    def _run(self) -> None:
+        values, observed = self._values, self.executable.placed or events.listeners
+        copies = dict(self._placed_inputs) if observed else {}
+        for partition, compiled, resident, operand_ids, written_ids in self._runs:
+            values |= resident
+            operands = [values[i] for i in operand_ids]
+            if observed:
+                operands = deliver(partition, operands, self.executable.transfers, copies)
+                results = run_observed(partition, compiled, operands)
+            else:
+                results = compiled(*operands)
+            values.update(zip(written_ids, results))  # noqa: B905
+        for tensor_id in self._last_ids:
+            values[tensor_id].block_until_ready()
+
+    def _fill(self, keys: Sequence[Hashable], content: Callable[..., Any]) -> None:
+        for key in keys:
+            spec = self._written[key]
+            self._values[key] = buffers.writable_copy(
+                content(spec.shape, spec.dtype), spec.sharding
+            )
+
+
+def _written_by(partition: Partition) -> dict[Hashable, jax.ShapeDtypeStruct]:
+    """Its outputs and then its workspace, in which partitions share the buffers of one size."""
+    written: dict[Hashable, jax.ShapeDtypeStruct]
+    written = {t.id: partition.spec(t) for t in partition.outputs}
+    seen, sharding = Counter[int](), make_single_device_sharding(partition.device)
+    for size in partition.workspace_sizes:
+        seen[size] += 1
+        key = partition.device, size, seen[size]
+        written[key] = jax.ShapeDtypeStruct((size,), np.uint8, sharding=sharding)
+    return written
