@@ -13,7 +13,7 @@ from jaxgraph.compiler import compile
 from jaxgraph.compiler.plan import trace
 from jaxgraph.driver.check import check
 from jaxgraph.driver.fill import sample_inputs
-from jaxgraph.kernels.cpu.isa import host
+from jaxgraph.kernels.cpu.target.host import host
 from jaxgraph.ops import storage
 
 needs_kernels = pytest.mark.skipif(host() is None, reason="no kernels are generated for this CPU")

@@ -12,10 +12,10 @@ from jax.experimental import serialize_executable
 from jaxgraph.compiler.disk import DiskCache, source_digest
 from jaxgraph.compiler.options import Device
 from jaxgraph.graph import Op, Order
-from jaxgraph.kernels.cpu import jit
-from jaxgraph.kernels.cpu.isa import Isa, host
-from jaxgraph.kernels.cpu.region import Scope
-from jaxgraph.kernels.cpu.selection import Selection, select_kernels
+from jaxgraph.kernels.cpu.backend import Selection, select_kernels
+from jaxgraph.kernels.cpu.runtime import jit
+from jaxgraph.kernels.cpu.scope import Scope
+from jaxgraph.kernels.cpu.target.host import Target, host
 from jaxgraph.kernels.step import Step
 
 
@@ -27,7 +27,7 @@ def kernel_selection(disk: DiskCache, scope: Scope, ops: Sequence[Op]) -> Select
         facts = [(i, i in scope.constants, i in scope.barriers) for i in graph.tensors]
         offered = [op.id for op in ops]
         shape = (graph.ops, graph.outputs, graph.fpmath, facts, scope.orders, offered)
-        return source_digest(), scope.isa, scope.winograd, shape
+        return source_digest(), scope.target, scope.winograd, shape
 
     def build() -> tuple[Selection, Mapping[int, Order]]:
         return select_kernels(scope, ops), scope.orders
@@ -37,7 +37,7 @@ def kernel_selection(disk: DiskCache, scope: Scope, ops: Sequence[Op]) -> Select
     return selection
 
 
-def object_code(disk: DiskCache, text: str, isa: Isa) -> bytes:
+def object_code(disk: DiskCache, text: str, isa: Target) -> bytes:
     return disk.fetch(
         lambda: (source_digest("jit.py"), isa.cpu, isa.features, text),
         lambda: jit.object_code(text, isa),

@@ -14,7 +14,7 @@ from jaxgraph.compiler.arguments import Results, renamed
 from jaxgraph.compiler.executable import Executable, run_observed
 from jaxgraph.compiler.partition import Partition
 from jaxgraph.compiler.transfers import deliver, place_inputs
-from jaxgraph.kernels.cpu import runtime
+from jaxgraph.kernels.cpu.runtime import code
 from jaxgraph.kernels.orders import to_logical, to_physical
 
 
@@ -60,7 +60,7 @@ class Bound:
         with self._lock:
             try:
                 if self._poisoned:
-                    with runtime.poisoning():
+                    with code.poisoning():
                         self._run()
                 else:
                     self._run()

@@ -10,7 +10,6 @@ from pathlib import Path
 from jax._src import xla_bridge
 
 from jaxgraph.graph import GraphError
-from jaxgraph.kernels.cpu import runtime
 
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags that Linux shows for a process
 
@@ -51,7 +50,6 @@ def _is_xlas(thread: Path) -> bool:
 def _note_fork() -> None:
     global _forked
     _forked = _jax_has_started()
-    runtime.keep_loaded()  # unloading takes LLVM's lock
 
 
 _forked = _was_forked_before_import()

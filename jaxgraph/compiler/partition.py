@@ -21,8 +21,8 @@ from jaxgraph.compiler.disk import NO_CACHE, DiskCache
 from jaxgraph.compiler.options import Device, Options
 from jaxgraph.compiler.plan import Plan, trace
 from jaxgraph.graph import FpMath, Op, Order, Tensor
-from jaxgraph.kernels.cpu.runtime import ADDRESS
-from jaxgraph.kernels.cpu.unwritten import unwritten
+from jaxgraph.kernels.cpu.runtime.code import ADDRESS
+from jaxgraph.kernels.cpu.runtime.unwritten import unwritten
 from jaxgraph.kernels.orders import to_logical, to_physical
 from jaxgraph.kernels.step import SCOPE, Step
 from jaxgraph.ops import storage

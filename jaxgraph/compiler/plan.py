@@ -13,10 +13,10 @@ from jaxgraph.compiler.options import Device, Options, find_device
 from jaxgraph.frontend.custom_ops import is_built_in
 from jaxgraph.graph import FpMath, Graph, Op, Order
 from jaxgraph.kernels import gpu
-from jaxgraph.kernels.cpu.isa import host
-from jaxgraph.kernels.cpu.region import Scope
-from jaxgraph.kernels.cpu.runtime import ffi_is_known
-from jaxgraph.kernels.cpu.selection import Selection
+from jaxgraph.kernels.cpu.backend import Selection
+from jaxgraph.kernels.cpu.runtime.code import ffi_is_known
+from jaxgraph.kernels.cpu.scope import Scope
+from jaxgraph.kernels.cpu.target.host import host
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops import lower_op
 from jaxgraph.ops.numerics import isolate_product

@@ -10,7 +10,7 @@ from collections import defaultdict
 import jax
 
 from jaxgraph.compiler import hlo
-from jaxgraph.kernels.cpu import unwritten
+from jaxgraph.kernels.cpu.runtime import unwritten
 
 FRESH_BYTES = 31 << 20  # glibc learns to reuse the memory of smaller blocks
 _LEAST_BYTES = 64 << 10  # smaller intermediates stay in XLA's block

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import jax
 
 from jaxgraph.graph import Op, Tensor
-from jaxgraph.kernels.cpu.runtime import Code
+from jaxgraph.kernels.cpu.runtime.code import Code
 
 SCOPE = re.compile(r"\bops_(\d+(?:_\d+)*)\.(\w+)")  # finds `Step.scope`: op ids, implementation
 

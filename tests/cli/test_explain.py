@@ -7,7 +7,7 @@ from command import jaxgraph
 from explained import NASTY, renamed, two_layers
 
 from jaxgraph import save
-from jaxgraph.kernels.cpu.isa import host
+from jaxgraph.kernels.cpu.target.host import host
 from jaxgraph.report.text import printable
 
 BRIEFLY = "--max-ms-per-prb=10"

@@ -15,7 +15,7 @@ import jaxgraph
 from jaxgraph import Builder, GraphError, Pat
 from jaxgraph.compiler import hlo
 from jaxgraph.compiler.disk import DiskCache, user_cache
-from jaxgraph.kernels.cpu.isa import host
+from jaxgraph.kernels.cpu.target.host import host
 
 X = noise(4, 8)
 

@@ -12,7 +12,7 @@ from layer import WEIGHTS, assert_close, assert_dense, dense, noise
 
 import jaxgraph
 from jaxgraph import Builder, GraphError, Pat, implementation, rewrite
-from jaxgraph.kernels.cpu.isa import host
+from jaxgraph.kernels.cpu.target.host import host
 from jaxgraph.ops import OPS
 from jaxgraph.reference import REFERENCES
 

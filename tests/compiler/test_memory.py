@@ -16,8 +16,8 @@ from jaxgraph import Builder
 from jaxgraph.compiler import aligned_empty, buffers, hlo, workspace
 from jaxgraph.driver.timing import Budget, measure, page_fault_notes
 from jaxgraph.graph import DType
-from jaxgraph.kernels.cpu.isa import host
 from jaxgraph.kernels.cpu.kernel import Kernel
+from jaxgraph.kernels.cpu.target.host import host
 
 SIZE = 1 << 16
 

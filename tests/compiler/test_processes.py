@@ -54,14 +54,14 @@ def test_a_child_forked_after_jax_started_is_refused_whatever_locks_were_held():
     script = """
         import gc, pickle, threading, jaxgraph, llvmlite.binding.ffi
         from jaxgraph import bench, check, explain
-        from jaxgraph.kernels.cpu import runtime
+        from jaxgraph.kernels.cpu.runtime import code
         from layer import WEIGHTS, dense, noise
 
         graph, x = dense(64), {"x": noise(64, 8)}
         programs = [jaxgraph.compile(graph, WEIGHTS, max_batch=n) for n in (None, 1)]
         programs[0](x)
         bound, held = programs[0].bind(x), threading.Event()
-        locks = [programs[0]._lock, bound._lock, runtime._lock, llvmlite.binding.ffi.lib._lock]
+        locks = [programs[0]._lock, bound._lock, code._lock, llvmlite.binding.ffi.lib._lock]
 
         def hold():
             for lock in locks:

@@ -7,7 +7,7 @@ from jaxgraph.driver.check import check
 from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.driver.runner import bench
 from jaxgraph.frontend import Builder
-from jaxgraph.kernels.cpu import convolution
+from jaxgraph.kernels.cpu.conv import match
 
 pytestmark = needs_kernels
 
@@ -22,7 +22,7 @@ def strided_gradient(dtype="f32"):
 
 @pytest.fixture
 def zeros_are_skipped(monkeypatch):
-    monkeypatch.setattr(convolution, "write_without_sums", lambda *_: None)
+    monkeypatch.setattr(match, "write_without_sums", lambda *_: None)
 
 
 def test_the_right_kernel_passes():

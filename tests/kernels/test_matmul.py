@@ -6,7 +6,7 @@ from kernel_harness import assert_kernel, compiled, implementations, needs_kerne
 
 from jaxgraph.driver.check import check
 from jaxgraph.frontend import Builder
-from jaxgraph.kernels.cpu.isa import host
+from jaxgraph.kernels.cpu.target.host import host
 
 FLOATS = ["f32", "f32", "bf16", "f16"]
 

@@ -3,7 +3,7 @@ import pytest
 from kernel_harness import assert_kernel, compiled, implementations, needs_kernels, ragged, seeded
 
 from jaxgraph.frontend import Builder
-from jaxgraph.kernels.cpu.isa import Isa, host
+from jaxgraph.kernels.cpu.target.host import Target, host
 
 ROWS, DEPTH, COLUMNS = 40, 200, 70
 
@@ -91,7 +91,7 @@ def test_selections_and_small_integers_are_exact():
 @needs_kernels
 @pytest.mark.parametrize("adders", [True, False])
 def test_it_is_chosen_where_it_pays_and_can_be_turned_off(adders, monkeypatch):
-    monkeypatch.setattr(Isa, "has_separate_adders", adders)
+    monkeypatch.setattr(Target, "has_separate_adders", adders)
     b = Builder()
     graph = b.build(b.input("x", [256, 768]) @ b.constant("w", [768, 768]))
     assert "paired" not in implementations(graph, winograd=False)[0]

@@ -13,10 +13,10 @@ from jaxgraph.compiler import compile, plan
 from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.frontend import Builder
 from jaxgraph.graph import DType, Tensor
-from jaxgraph.kernels.cpu import stages
-from jaxgraph.kernels.cpu.isa import host
-from jaxgraph.kernels.cpu.kernel import Kernel
-from jaxgraph.kernels.cpu.scheduler import KEPT_SCRATCH
+from jaxgraph.kernels.cpu.kernel import KernelBuilder
+from jaxgraph.kernels.cpu.reduce import match
+from jaxgraph.kernels.cpu.runtime.scheduler import KEPT_SCRATCH
+from jaxgraph.kernels.cpu.target.host import host
 from jaxgraph.kernels.declined import Declined
 
 pytestmark = needs_kernels
@@ -98,7 +98,7 @@ def test_memory_is_flat_over_evicted_compiles():
 
 @needs_glibc
 def test_large_scratch_is_freed_after_the_call(monkeypatch):
-    monkeypatch.setattr(stages, "are_needed", lambda *_: False)
+    monkeypatch.setattr(match, "needs_split", lambda *_: False)
     b = Builder()
     x = b.input("x", [1, 18 << 20])  # a softmax keeps a row of exponentials
     program, inputs = compile(b.build(b.op("SoftMax", x))), {x.id: np.ones(x.shape, "f4")}
@@ -114,7 +114,7 @@ def test_large_scratch_is_freed_after_the_call(monkeypatch):
 
 def test_scratch_out_of_proportion_is_declined():
     result = Tensor(0, DType.f32, (3,))
-    k = Kernel(host(), {0: result}, {0: (0,)}, [result])
+    k = KernelBuilder(host(), {0: result}, {0: (0,)}, [result])
     k.tasks(1, cycles=1)
     k.scratch(DType.u8, 2 * KEPT_SCRATCH)
     with pytest.raises(Declined, match="scratch"):
@@ -123,7 +123,7 @@ def test_scratch_out_of_proportion_is_declined():
 
 def test_a_part_does_not_trust_scratch_that_another_part_has_used():
     result = Tensor(0, DType.f32, (3,))
-    k = Kernel(host(), {0: result}, {0: (0,)}, [result])
+    k = KernelBuilder(host(), {0: result}, {0: (0,)}, [result])
     (task,) = k.tasks(2, cycles=1)
     kept = k.scratch(DType.f32, k.lanes)
     with k.when(k.is_stale(0)):

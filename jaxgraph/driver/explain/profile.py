@@ -15,7 +15,7 @@ from jaxgraph.compiler import Executable, events
 from jaxgraph.driver.explain.fusion import Fusion
 from jaxgraph.driver.timing import MIN_ROUNDS, Budget, Run, measure
 from jaxgraph.graph import GraphError
-from jaxgraph.kernels.cpu import unwritten
+from jaxgraph.kernels.cpu.runtime import unwritten
 
 _MARK = "jaxgraph partition done "
 _END = "end: "  # a kernel that hands work to other threads closes with such an event

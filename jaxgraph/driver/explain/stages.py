@@ -11,7 +11,7 @@ from pathlib import Path
 from jaxgraph.compiler import Executable, Partition
 from jaxgraph.compiler.partition import XLA_OPTIONS
 from jaxgraph.graph import GraphError
-from jaxgraph.kernels.cpu.runtime import Code
+from jaxgraph.kernels.cpu.runtime.code import Code
 
 STAGES = {"jaxpr": "#", "stablehlo": "//", "hlo": "//", "llvm": ";", "asm": "#"}  # comment marks
 

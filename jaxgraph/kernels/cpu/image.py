@@ -4,7 +4,7 @@ import math
 from dataclasses import astuple, dataclass, replace
 
 from jaxgraph.graph import Op
-from jaxgraph.kernels.cpu.expr import Expr
+from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.ops.windows import Window, spatial_shape
 
 TRANSPOSED_KINDS = ("ConvTranspose", "ConvolutionBackwardData")

@@ -8,14 +8,22 @@ from dataclasses import dataclass
 import jax
 
 from jaxgraph.graph import DType, Op, Order, Tensor
-from jaxgraph.kernels.cpu.expr import Expr, Table
-from jaxgraph.kernels.cpu.ir import Count, Function, Index, Value, module, round_up, unravel
-from jaxgraph.kernels.cpu.isa import Isa
-from jaxgraph.kernels.cpu.memory import LINE, Pointer
-from jaxgraph.kernels.cpu.primitives import RULES
-from jaxgraph.kernels.cpu.runtime import Code
-from jaxgraph.kernels.cpu.scheduler import KEPT_SCRATCH
-from jaxgraph.kernels.cpu.view import View, offset_along
+from jaxgraph.kernels.cpu.expr.nodes import Expr, Table
+from jaxgraph.kernels.cpu.expr.rules import RULES
+from jaxgraph.kernels.cpu.expr.view import View, offset_along
+from jaxgraph.kernels.cpu.runtime.code import Code
+from jaxgraph.kernels.cpu.runtime.scheduler import KEPT_SCRATCH
+from jaxgraph.kernels.cpu.target.host import Target
+from jaxgraph.kernels.cpu.vector.ir import (
+    Count,
+    Index,
+    IrFunction,
+    IrValue,
+    module,
+    round_up,
+    unravel,
+)
+from jaxgraph.kernels.cpu.vector.pointer import LINE, Pointer
 from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.orders import to_logical, to_physical
 from jaxgraph.kernels.step import Step
@@ -36,15 +44,15 @@ class Lanes:
     aligned: bool = True
 
 
-class Kernel(Function):
+class KernelBuilder(IrFunction):
     def __init__(
         self,
-        isa: Isa,
+        target: Target,
         tensors: Mapping[int, Tensor],
         orders: Mapping[int, Order],
         outputs: Sequence[Tensor],
     ) -> None:
-        super().__init__(isa, "task", ["ptr", "ptr", "i64"])
+        super().__init__(target, "task", ["ptr", "ptr", "i64"])
         self._buffers, self._scratch, self._task = self.parameters
         self._tensors, self._orders, self._outputs = tensors, orders, tuple(outputs)
         self._pointers: dict[Hashable, Pointer] = {}
@@ -62,7 +70,7 @@ class Kernel(Function):
         key = source.id if isinstance(source, Tensor) else source
         if key not in self._pointers:
             if isinstance(source, Table):
-                base = Value(self, "ptr", f"@table{len(self._globals)}")
+                base = IrValue(self, "ptr", f"@table{len(self._globals)}")
                 data = "\\" + source.data.hex("\\")
                 array = f'[{len(source.data)} x i8] c"{data}"'
                 self._globals.append(f"{base.name} = private constant {array}, align {LINE}")
@@ -81,7 +89,7 @@ class Kernel(Function):
         address = f"getelementptr i8, {self._scratch}, i64 {start}"
         return Pointer(self.emit("ptr", address, at_entry=True), dtype)
 
-    def is_stale(self, content: Index) -> Value:
+    def is_stale(self, content: Index) -> IrValue:
         """False if this thread's last task in this launch left the same `content` in scratch."""
         self._notes_content = True
         content += self._first_task  # no part has more contents than tasks
@@ -94,13 +102,13 @@ class Kernel(Function):
         for x in expr.nodes():
             if x.op != "load" or not x.view:
                 continue
-            if x.view.elements * x.payload.dtype.bits // 8 > self.isa.l2 // 2:
+            if x.view.elements * x.payload.dtype.bits // 8 > self.target.l2 // 2:
                 (self.buffer(x.payload) + x.view.offset(index)).prefetch()
 
     def stream_if_large(self, exprs: Sequence[Expr]) -> None:
         """Let stores bypass the caches, if the kernel's own traffic would push them out anyway."""
         sources = {x.payload for expr in exprs for x in expr.nodes() if x.op in ("load", "place")}
-        is_large = sum(x.nbytes for x in sources if isinstance(x, Tensor)) > 1.5 * self.isa.l3
+        is_large = sum(x.nbytes for x in sources if isinstance(x, Tensor)) > 1.5 * self.target.l3
         # Short ragged rows would mix both kinds of store in each page, which is slower than either.
         rows = (expr.shape[-1] for expr in exprs)
         self._streaming = is_large and all(n % self.lanes == 0 or n > 64 * self.lanes for n in rows)
@@ -110,12 +118,12 @@ class Kernel(Function):
         expr: Expr,
         index: Sequence[Index],
         lanes: Lanes,
-        given: Mapping[Hashable, Value] | None = None,
-    ) -> Value:
-        """One vector of `expr`. `given` has the holes by name, and any nodes that are known."""
-        given, values = given or {}, dict[Expr, Value]()
+        given: Mapping[Hashable, IrValue] | None = None,
+    ) -> IrValue:
+        """One vector of `expr`. `given` has the placeholders by name, and any known nodes."""
+        given, values = given or {}, dict[Expr, IrValue]()
         for x in expr.nodes(given):
-            if x in given or x.op == "hole":
+            if x in given or x.op == "placeholder":
                 values[x] = given[x if x in given else x.payload]
             elif x.op == "literal":
                 element = {"float": "float", "bool": "i1"}.get(x.kind, "i32")
@@ -130,7 +138,7 @@ class Kernel(Function):
                 values[x] = self._read(x, x.view, index, lanes)
         return values[expr]
 
-    def _read(self, leaf: Expr, view: View, index: Sequence[Index], lanes: Lanes) -> Value:
+    def _read(self, leaf: Expr, view: View, index: Sequence[Index], lanes: Lanes) -> IrValue:
         stride = view.stride(lanes.axis, self.lanes * lanes.aligned)
         if leaf.op == "iota":
             start, offsets = self._offsets(view, index, lanes, stride)
@@ -156,7 +164,7 @@ class Kernel(Function):
         start, offsets = self._offsets(view, index, lanes, stride)
         return (pointer + start).gather(offsets, lanes.count)
 
-    def _write(self, place: Expr, index: Sequence[Index], lanes: Lanes, value: Value) -> None:
+    def _write(self, place: Expr, index: Sequence[Index], lanes: Lanes, value: IrValue) -> None:
         assert place.view
         pointer = self._addressable(place)
         if (stride := place.view.stride(lanes.axis, self.lanes * lanes.aligned)) == 1:
@@ -191,7 +199,7 @@ class Kernel(Function):
 
     def _offsets(
         self, view: View, index: Sequence[Index], lanes: Lanes, stride: int | None
-    ) -> tuple[Index, Value]:
+    ) -> tuple[Index, IrValue]:
         """A common offset, and each lane's own."""
         if stride is not None:
             return view.offset(index), self.counting(0, stride)
@@ -231,9 +239,11 @@ class Kernel(Function):
         if len(self._body) > _MAX_INSTRUCTIONS:
             raise Declined("its code would take too long to compile")
         tasks = self._task_count
-        threads = max(1, min(self.isa.threads, tasks, int(self._cycles / _CYCLES_PER_THREAD)))
+        threads = max(1, min(self.target.threads, tasks, int(self._cycles / _CYCLES_PER_THREAD)))
         text = module([self], "\n".join(self._globals))
-        code = Code.of(text, self.isa, tasks, self._scratch_bytes, threads, self._outputs[0].nbytes)
+        code = Code.of(
+            text, self.target, tasks, self._scratch_bytes, threads, self._outputs[0].nbytes
+        )
         outputs, inputs = self._outputs, tuple(self._slots[len(self._outputs) :])
         reads, writes = ([self._orders[t.id] for t in side] for side in (inputs, outputs))
         results = [
@@ -245,6 +255,6 @@ class Kernel(Function):
             physical = code.call(results, list(map(to_physical, arrays, reads)))
             return list(map(to_logical, physical, writes))
 
-        impl = f"jit_{self.isa.name}_{family}"
+        impl = f"jit_{self.target.name}_{family}"
         key = repr((code.key, reads, writes, [t.type for t in outputs]))
         return Step(tuple(ops), inputs, outputs, lower, key, impl, code)

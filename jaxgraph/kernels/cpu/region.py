@@ -2,22 +2,17 @@
 
 import heapq
 import itertools
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import jax
-
-from jaxgraph.graph import DType, Graph, Op, Order, Shape, Tensor
-from jaxgraph.kernels.cpu import expr as ex
-from jaxgraph.kernels.cpu.expr import Expr
-from jaxgraph.kernels.cpu.isa import Isa
-from jaxgraph.kernels.cpu.kernel import Kernel
-from jaxgraph.kernels.cpu.reduction import reductions
-from jaxgraph.kernels.cpu.tracing import converted, interpret, without_rounding
+from jaxgraph.graph import Op, Shape, Tensor
+from jaxgraph.kernels.cpu.expr.from_jaxpr import interpret
+from jaxgraph.kernels.cpu.expr.nodes import Expr
+from jaxgraph.kernels.cpu.expr.reduction import reductions
+from jaxgraph.kernels.cpu.scope import Scope, rounded_to_8_bits
 from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.step import Step
-from jaxgraph.ops import lower_op, storage
 
 T = TypeVar("T")
 
@@ -27,84 +22,6 @@ _CHEAP = {
     "StaticReshape", "StaticTranspose", "Reorder", "TypeCast", "GenIndex",
     "Dequantize", "DynamicDequantize",
 }  # fmt: skip
-
-
-class Scope:
-    """A graph as kernels see it: what is constant, what must reach memory, and what is taken."""
-
-    def __init__(
-        self,
-        graph: Graph,
-        isa: Isa,
-        orders: dict[int, Order],
-        constants: Container[int],
-        barriers: Container[int],
-        winograd: bool | str,
-    ) -> None:
-        self.graph, self.isa, self.orders, self.winograd = graph, isa, orders, winograd
-        self.constants, self.barriers = constants, barriers
-        self.tensors = dict(graph.tensors)
-        self.positions = {op.id: n for n, op in enumerate(graph.ops)}
-        self.taken: set[int] = set()  # ops that no further kernel may cover
-        self.covered: set[int] = set()  # those, and the cheap ones that kernels repeat
-        self.wanted = {t.id for t in graph.outputs}  # and what the kernels so far read
-        self._jaxprs: dict[str, Any] = {}
-        self._fresh_ids = itertools.count(min(-1, min(self.tensors, default=0) - 1), -1)
-
-    def fresh(self, dtype: DType, *shape: int, order: Order = ()) -> Tensor:
-        """A tensor that passes between two kernels and is no part of the graph."""
-        tensor = Tensor(next(self._fresh_ids), dtype, shape)
-        self.tensors[tensor.id], self.orders[tensor.id] = tensor, order or tuple(range(len(shape)))
-        return tensor
-
-    def kernel(self, *outputs: Tensor) -> Kernel:
-        return Kernel(self.isa, self.tensors, self.orders, outputs)
-
-    def load(self, tensor: Tensor) -> Expr:
-        _require_elements(tensor)
-        return ex.load(tensor, self.orders[tensor.id])
-
-    def store(self, value: Expr, tensor: Tensor) -> Expr:
-        _require_elements(tensor)
-        if tensor.dtype.bits in (4, 64):
-            raise Declined(f"it writes {tensor.dtype}")
-        if tensor.dtype in (DType.bf16, DType.f16):  # the store rounds
-            value = without_rounding(value, tensor.dtype)
-        return ex.store(_rounded_to_8_bits(value, tensor), tensor, self.orders[tensor.id])
-
-    def is_constant(self, expr: Expr) -> bool:
-        sources = (x.payload for x in expr.nodes() if x.op == "load")
-        return all(
-            isinstance(source, ex.Table) or source.id in self.constants for source in sources
-        )
-
-    def is_needed(self, op: Op) -> bool:
-        """Whether anything reads a result of `op` from memory."""
-        readers = (reader for t in op.outputs for reader in self.graph.consumers[t.id])
-        return any(t.id in self.wanted for t in op.outputs) or any(
-            x.id not in self.covered for x in readers
-        )
-
-    def must_write(self, tensor_id: int) -> bool:
-        """Whether the tensor has to reach memory, even if a kernel covers all of its readers."""
-        return tensor_id in self.barriers or tensor_id in self.wanted
-
-    def only_reader(self, tensor: Tensor) -> Op | None:
-        """The one op that needs `tensor`, if it may be fused with the op that writes it."""
-        readers = self.graph.consumers[tensor.id]
-        free = not self.must_write(tensor.id) and len(readers) == 1
-        return readers[0] if free and readers[0].id not in self.taken else None
-
-    def alone(self, op: Op) -> list[Expr]:
-        """The results of `op` on its bare inputs."""
-        return interpret(self.jaxpr(op), [self.load(t) for t in op.inputs])
-
-    def jaxpr(self, op: Op) -> Any:
-        types = [(t.dtype, t.shape, t.order) for t in (*op.inputs, *op.outputs)]
-        if (key := repr((op.kind, op.attrs, types))) not in self._jaxprs:
-            lower = partial(lower_op, op, fpmath=self.graph.fpmath)
-            self._jaxprs[key] = jax.make_jaxpr(lower)([storage.spec(t) for t in op.inputs])
-        return self._jaxprs[key]
 
 
 class Region:
@@ -181,7 +98,7 @@ class Region:
     def follow(self, seeds: Mapping[Tensor, Expr], finish: Callable[[Tensor, Expr], T]) -> T:
         """Take as many elementwise ops after `seeds` as end in one tensor that `finish` accepts."""
         scope, graph = self.scope, self.scope.graph
-        values = {tensor.id: _rounded_to_8_bits(value, tensor) for tensor, value in seeds.items()}
+        values = {tensor.id: rounded_to_8_bits(value, tensor) for tensor, value in seeds.items()}
         last = next(reversed(list(seeds)))
         endings = [(last, dict(self._ops))] if len(seeds) == 1 else []
         waiting = self._readers(values)
@@ -213,10 +130,10 @@ class Region:
         raise refusal
 
     def result(self, seeds: Mapping[Tensor, Expr], shape: Shape) -> tuple[Tensor, Expr]:
-        """The tensor that the region writes, and its store, in the `shape` of the seeds' holes."""
+        """The tensor that the region writes, and its store, in the placeholders' `shape`."""
 
         def finish(tensor: Tensor, value: Expr) -> tuple[Tensor, Expr]:
-            return tensor, indexed_as_holes(self.scope.store(value, tensor), shape)
+            return tensor, indexed_as_placeholders(self.scope.store(value, tensor), shape)
 
         return self.follow(seeds, finish)
 
@@ -234,23 +151,10 @@ class Region:
         return sorted({self.scope.positions[op.id] for op in readers})
 
 
-def indexed_as_holes(expr: Expr, shape: Shape) -> Expr:
-    """`expr` rearranged so that its holes, made with `shape`, are read at their own index."""
-    if views := expr.views("hole"):
+def indexed_as_placeholders(expr: Expr, shape: Shape) -> Expr:
+    """Rearranged so that its placeholders, made with `shape`, are read at their own index."""
+    if views := expr.views("placeholder"):
         expr = expr.arranged_like(views[0], shape)
-    if not expr.follows_holes:
+    if not expr.follows_placeholders:
         raise Declined("its result is unused or repeated, or meets a transposed copy of itself")
     return expr
-
-
-def _rounded_to_8_bits(value: Expr, tensor: Tensor) -> Expr:
-    """A result may stay in f32 instead of 16 bits, but an 8-bit float is too coarse for that."""
-    dtype = tensor.dtype
-    if not dtype.is_float or dtype.bits > 8 or value.exact_type == dtype:
-        return value
-    return converted(converted(value, DType.f16), dtype)  # twice, as every op does
-
-
-def _require_elements(tensor: Tensor) -> None:
-    if not tensor.size:
-        raise Declined(f"tensor {tensor.id} is empty")

@@ -5,9 +5,9 @@ short runs, and the runs join the total with their rounding errors carried along
 """
 
 from jaxgraph.graph import DType
-from jaxgraph.kernels.cpu.ir import Index, Value
-from jaxgraph.kernels.cpu.kernel import Kernel
-from jaxgraph.kernels.cpu.memory import Pointer
+from jaxgraph.kernels.cpu.kernel import KernelBuilder
+from jaxgraph.kernels.cpu.vector.ir import Index, IrValue
+from jaxgraph.kernels.cpu.vector.pointer import Pointer
 
 
 def run_length(terms: int) -> int:
@@ -18,7 +18,7 @@ def run_length(terms: int) -> int:
     return 2048 if terms <= 16384 else 256
 
 
-def two_sum(total: Value, part: Value) -> tuple[Value, Value]:
+def two_sum(total: IrValue, part: IrValue) -> tuple[IrValue, IrValue]:
     """Their sum, and what its rounding left out of `part`. That is 0 if the sum is not finite."""
     rounded = total + part
     lost = part - (rounded - total)
@@ -28,7 +28,7 @@ def two_sum(total: Value, part: Value) -> tuple[Value, Value]:
 class BlockSums:
     """An array of sums in scratch, to which each of `blocks` blocks adds `block_terms` terms."""
 
-    def __init__(self, k: Kernel, size: int, blocks: int, block_terms: int) -> None:
+    def __init__(self, k: KernelBuilder, size: int, blocks: int, block_terms: int) -> None:
         self._k, self._size = k, size
         self._period = max(1, run_length(blocks * block_terms) // block_terms)
         self.sums = self._zeros()

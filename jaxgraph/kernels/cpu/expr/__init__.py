@@ -1,0 +1,1 @@
+"""Ops as expressions, which kernels evaluate a vector at a time."""

@@ -1,0 +1,1 @@
+"""Matrix products, and the parts that convolutions and attention share with them."""

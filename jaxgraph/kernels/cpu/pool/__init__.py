@@ -1,0 +1,1 @@
+"""Pooling, interpolation and their gradients."""

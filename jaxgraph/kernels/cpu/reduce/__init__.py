@@ -1,0 +1,1 @@
+"""Kernels for SoftMax, the norms and reductions."""

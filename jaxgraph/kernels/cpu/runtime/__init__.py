@@ -1,0 +1,1 @@
+"""Compile generated code, load it, and run it on XLA's threads."""

@@ -1,0 +1,122 @@
+"""Generated code as something that XLA can call, for as long as a plan holds it."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import re
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxgraph.kernels.cpu.runtime import jit, scheduler
+from jaxgraph.kernels.cpu.target.host import Target
+
+FFI_TARGET = "jaxgraph"
+ADDRESS = np.zeros(4, np.uint16)  # an operand of this shape and type stands for what it points to
+Emit = Callable[[str, Target], bytes]  # gives the object code for some LLVM text
+
+_lock = threading.RLock()
+_poisoners, _poisoners_lock = ctypes.c_int64(), threading.Lock()  # the handler reads the count
+_live: "weakref.WeakValueDictionary[int, Code]" = weakref.WeakValueDictionary()
+
+
+class Code:
+    """One kernel. Its key is a hash of its content, so identical layers share it."""
+
+    def __init__(self, key: int, text: str, target: Target, entry: Sequence[int]) -> None:
+        self.key, self.text, self.target, self.entry = key, text, target, entry
+        self.compile_ms = 0.0
+        self.library: jit.Library | None = None
+
+    @staticmethod
+    def of(text: str, target: Target, *entry: int) -> "Code":
+        """`entry` is the scheduler's, from `TASKS` on."""
+        digest = hashlib.sha256(repr((text, target.cpu, target.features, entry)).encode()).digest()
+        key = int.from_bytes(digest[:8]) >> 1 or 1
+        with _lock:
+            return _live.setdefault(key, Code(key, text, target, entry))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Code.of, (self.text, self.target, *self.entry)
+
+    def load(self, emit: Emit = jit.object_code) -> bool:
+        """Compile it and enter it in the table. False if that was done before."""
+        with _lock:
+            if self.library is not None:
+                return False
+            start = time.perf_counter()
+            library = jit.Library(emit(self.text, self.target), self.target)
+            table = _table(self.target, emit)
+            slots = ((self.key + n) % len(table) for n in range(len(table)))
+            # An interrupted load may have left a row with this key, and without its code.
+            row = table[next(slot for slot in slots if table[slot][scheduler.KEY] in (0, self.key))]
+            row[scheduler.TASK_FUNCTION :] = [library.address("task"), *self.entry]
+            row[scheduler.KEY], self.library = self.key, library
+            weakref.finalize(self, row.__setitem__, scheduler.KEY, 0).atexit = False
+            self.compile_ms = (time.perf_counter() - start) * 1e3
+            return True
+
+    def assembly(self) -> str:
+        return jit.assembly(self.text, self.target)
+
+    def call(
+        self, results: Sequence[jax.ShapeDtypeStruct], operands: Sequence[jax.Array]
+    ) -> Sequence[jax.Array]:
+        self.load()
+        return jax.ffi.ffi_call(FFI_TARGET, list(results))(*operands, key=np.int64(self.key))
+
+
+def _keep_loaded() -> None:
+    """Unloading takes LLVM's lock, which a forked child may have inherited as held."""
+    for code in list(_live.values()):
+        if code.library:
+            code.library.keep_forever()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_loaded)
+
+
+@contextmanager
+def poisoning() -> Iterator[None]:
+    """Meanwhile, every kernel in the process spoils its results' memory before it starts."""
+    with _poisoners_lock:
+        _poisoners.value += 1
+    try:
+        yield
+    finally:
+        with _poisoners_lock:
+            _poisoners.value -= 1
+
+
+@functools.cache
+def ffi_is_known() -> bool:
+    """Whether this jaxlib lays out its call frames as the scheduler reads them."""
+    header = (Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text()
+    major, minor = (int(n) for n in re.findall(r"#define XLA_FFI_API_M\w+OR (\d+)", header))
+    return major == scheduler.FFI_VERSION[0] and minor >= scheduler.FFI_VERSION[1]
+
+
+_tables: list["ctypes.Array[ctypes.Array[ctypes.c_int64]]"] = []
+
+
+def _table(target: Target, emit: Emit) -> "ctypes.Array[ctypes.Array[ctypes.c_int64]]":
+    """The table of loaded kernels. The first use registers the handler, for good."""
+    if not _tables:
+        table = (ctypes.c_int64 * scheduler.ENTRY_WORDS * scheduler.TABLE_SLOTS)()
+        library = jit.Library(emit(scheduler.scheduler_module(target), target), target)
+        setup = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+        if setup(library.address("setup"))(table, ctypes.byref(_poisoners)):
+            raise MemoryError("no thread-local key is left for the kernels' scratch")
+        handler = ctypes.c_void_p(library.address("handler"))
+        jax.ffi.register_ffi_target(FFI_TARGET, jax.ffi.pycapsule(handler), platform="cpu")
+        library.keep_forever()
+        _tables.append(table)
+    return _tables[0]

@@ -1,0 +1,239 @@
+"""The one XLA FFI handler: find a kernel by its key, and spread its tasks over XLA's threads.
+
+Each worker starts on its own share of the tasks, so that neighbours meet in one cache, and then
+takes from the others' shares. Positions count 8-byte words, as in XLA's `ffi/api/c_api.h`.
+"""
+
+from jaxgraph.kernels.cpu.target.host import Target
+from jaxgraph.kernels.cpu.vector.ir import Index, IrFunction, IrValue, Variable, module
+
+FFI_VERSION = (0, 3)
+TABLE_SLOTS = 1 << 16
+KEPT_SCRATCH = 64 << 20  # a thread frees more than this after each launch
+# A kernel's entry in the table.
+KEY, TASK_FUNCTION, TASKS, SCRATCH_BYTES, THREADS, RESULT_BYTES, ENTRY_WORDS = range(7)
+
+_EXTENSION, _API, _CONTEXT, _ARGUMENTS, _RESULTS, _ATTRIBUTES = 1, 2, 3, 7, 12, 20  # a call frame
+_CREATE_ERROR, _SCHEDULE, _POOL_SIZE, _DESTROY_ERROR = 6, 17, 18, 8  # the API's functions
+# A job opens with a copy of the entry. Words that workers contend for have a cache line each.
+_BUFFERS, _REFERENCES, _JOINED, _DONE, _SHARES, _LINE = 6, 8, 9, 16, 24, 8
+_U16 = 7  # no tensor has this type, so such an argument holds the address of one
+# By XLA's number for a type: its bits, and a byte that makes NaN, True or a conspicuous integer.
+_POISONS = {
+    1: (8, 0x01),  # pred
+    **dict.fromkeys((21, 22), (4, 0x55)),  # s4, u4
+    **dict.fromkeys((2, 6), (8, 0x5A)),  # s8, u8
+    3: (16, 0x5A),  # s16
+    **dict.fromkeys((4, 8), (32, 0x5A)),  # s32, u32
+    **dict.fromkeys((19, 20), (8, 0xFF)),  # f8_e5m2, f8_e4m3
+    **dict.fromkeys((10, 16), (16, 0xFF)),  # f16, bf16
+    11: (32, 0xFF),  # f32
+}
+_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
+_MESSAGE = "jaxgraph: a generated kernel is not loaded, or has no memory for its scratch"
+
+
+def scheduler_module(target: Target) -> str:
+    """XLA calls `handler`. Call `setup` once before, with two addresses.
+
+    One is the kernel table's, and one that of a word that turns poisoning on while it is not 0.
+    """
+    parts = (_setup, _scratch, _drain, _release, _worker, _poison, _handler)
+    preamble = (
+        "@scratch_key = internal global i64 0\n"
+        "@kernels = internal global ptr null\n"
+        "@poisoning = internal global ptr null\n"
+        f'@message = private constant [{len(_MESSAGE) + 1} x i8] c"{_MESSAGE}\\00"'
+    )
+    return module([part(target) for part in parts], preamble)
+
+
+def _at(base: IrValue, word: Index) -> IrValue:
+    return base.k.emit("ptr", f"getelementptr i64, {base}, {base.k.lift(word)}")
+
+
+def _get(base: IrValue, *path: Index, type: str = "i64") -> IrValue:
+    """Follow pointers along `path`, and load the last word as `type`."""
+    for word in path[:-1]:
+        base = _get(base, word, type="ptr")
+    return base.k.emit(type, f"load {type}, {_at(base, path[-1])}")
+
+
+def _set(base: IrValue, word: Index, value: Index) -> None:
+    base.k.do(f"store {base.k.lift(value)}, {_at(base, word)}")
+
+
+def _add(base: IrValue, word: Index, amount: Index) -> IrValue:
+    return base.k.emit("i64", f"atomicrmw add {_at(base, word)}, {base.k.lift(amount)} acq_rel")
+
+
+def _call_api(frame: IrValue, function: int, *fields: Index) -> IrValue:
+    k = frame.k
+    arguments = k.stack(f"[{2 + len(fields)} x i64]")
+    for word, field in enumerate([8 * (2 + len(fields)), 0, *fields]):
+        _set(arguments, word, field)
+    return k.call("ptr", _get(frame, _API, function, type="ptr"), arguments)
+
+
+def _advise_huge_pages(memory: IrValue, size: IrValue) -> None:
+    """Fresh memory then faults in ten times faster, and streams with fewer misses of the TLB."""
+    k, address = memory.k, memory.cast("ptrtoint", "i64")
+    start, end = (address + (_HUGE_PAGE - 1)) & -_HUGE_PAGE, (address + size) & -_HUGE_PAGE
+    with k.when(start < end):
+        k.call("i32", "madvise", start, end - start, k.lift(_MADV_HUGEPAGE, "i32"))
+
+
+def _setup(target: Target) -> IrFunction:
+    k = IrFunction(target, "setup", ["ptr", "ptr"], "i32")
+    _set(IrValue(k, "ptr", "@kernels"), 0, k.parameters[0])
+    _set(IrValue(k, "ptr", "@poisoning"), 0, k.parameters[1])
+    k.declarations["free"] = "declare void @free(ptr)"
+    key, destructor = IrValue(k, "ptr", "@scratch_key"), IrValue(k, "ptr", "@free")
+    k.leave(k.call("i32", "pthread_key_create", key, destructor))
+    return k
+
+
+def _scratch(target: Target) -> IrFunction:
+    """This thread's scratch, which grows at need and ends with the thread. Null without memory."""
+    k = IrFunction(target, "scratch", ["i64"], "ptr")
+    size, key = k.parameters[0] + 8 * _LINE, _get(IrValue(k, "ptr", "@scratch_key"), 0)
+    block = k.call("ptr", "pthread_getspecific", key)
+    with k.when(block.differs(0)), k.when(_get(block, 0) >= size):
+        k.leave(_at(block, _LINE))
+    k.call("void", "free", block)
+    size = (size + (_HUGE_PAGE - 1)) & -_HUGE_PAGE
+    block = k.call("ptr", "aligned_alloc", k.lift(_HUGE_PAGE), size)
+    k.call("i32", "pthread_setspecific", key, block)
+    with k.when(block.equals(0)):
+        k.leave(block)
+    _advise_huge_pages(block, size)
+    _set(block, 0, size)
+    k.leave(_at(block, _LINE))
+    return k
+
+
+def _shed_scratch(job: IrValue, scratch: IrValue) -> None:
+    k = job.k
+    with k.when(_get(job, SCRATCH_BYTES) > KEPT_SCRATCH):
+        k.call("void", "free", _at(scratch, -_LINE))
+        key = _get(IrValue(k, "ptr", "@scratch_key"), 0)
+        k.call("i32", "pthread_setspecific", key, k.lift(0, "ptr"))
+
+
+def _drain(target: Target) -> IrFunction:
+    k = IrFunction(target, "drain", ["ptr", "ptr"])
+    job, scratch = k.parameters
+    threads, tasks, me = _get(job, THREADS), _get(job, TASKS), _add(job, _JOINED, 1)
+    done = Variable(k.lift(0))
+    _set(scratch, 0, -1)  # a kernel notes here what its scratch still holds from the last task
+    for turn in k.range(threads):
+        share = (me + turn) % threads
+        for loop in k.forever():
+            task = _add(job, share * _LINE + _SHARES, 1)
+            loop.unless(task < (share + 1) * tasks // threads)
+            function, buffers = (_get(job, word, type="ptr") for word in (TASK_FUNCTION, _BUFFERS))
+            k.call("void", function, buffers, scratch, task)
+            done.value += 1
+    k.call("void", "llvm.x86.sse.sfence")  # streaming stores obey no other fence
+    _add(job, _DONE, done.value)
+    _shed_scratch(job, scratch)
+    return k
+
+
+def _release(target: Target) -> IrFunction:
+    k = IrFunction(target, "release", ["ptr"])
+    with k.when(_add(k.parameters[0], _REFERENCES, -1).equals(1)):
+        k.call("void", "free", k.parameters[0])
+    return k
+
+
+def _worker(target: Target) -> IrFunction:
+    """It may start after the call has returned: it then finds no task, and drops the job."""
+    k = IrFunction(target, "worker", ["ptr"])
+    (job,) = k.parameters
+    scratch = k.call("ptr", "scratch", _get(job, SCRATCH_BYTES))
+    with k.when(scratch.differs(0)):
+        k.call("void", "drain", job, scratch)
+    k.call("void", "release", job)
+    return k
+
+
+def _poison(target: Target) -> IrFunction:
+    """Spoil the memory of one of XLA's buffers."""
+    k = IrFunction(target, "poison", ["ptr"])
+    (buffer,), elements = k.parameters, Variable(k.lift(1))
+    for axis in k.range(_get(buffer, 4)):
+        elements.value *= _get(buffer, 5, axis)
+    for dtype, (bits, byte) in _POISONS.items():
+        with k.when(_get(buffer, 2, type="i32").equals(dtype)):
+            data, size = _get(buffer, 3, type="ptr"), elements.value * bits // 8
+            k.call("ptr", "memset", data, k.lift(byte, "i32"), size)
+    return k
+
+
+def _handler(target: Target) -> IrFunction:
+    k = IrFunction(target, "handler", ["ptr"], "ptr")
+    (frame,), success = k.parameters, k.lift(0, "ptr")
+
+    def fail_if(condition: IrValue) -> None:
+        with k.when(condition):
+            k.leave(_call_api(frame, _CREATE_ERROR, IrValue(k, "ptr", "@message"), 13))
+
+    with k.when(_get(frame, _EXTENSION).differs(0)):  # XLA asks for our version
+        _set(_get(frame, _EXTENSION, 3, type="ptr"), 3, FFI_VERSION[0] | FFI_VERSION[1] << 32)
+        k.leave(success)
+
+    key, probes = _get(frame, _ATTRIBUTES, 0, 1, 0), Variable(k.lift(0))
+    for loop in k.forever():
+        fail_if(probes.value.equals(TABLE_SLOTS))
+        slot = (key + probes.value) % TABLE_SLOTS
+        entry = _at(_get(IrValue(k, "ptr", "@kernels"), 0, type="ptr"), slot * ENTRY_WORDS)
+        loop.unless(_get(entry, KEY).differs(key))
+        probes.value += 1
+
+    pool = k.stack("i64")
+    _set(pool, 0, 0)
+    with k.when(_get(entry, THREADS) > 1):
+        error = _call_api(frame, _POOL_SIZE, _get(frame, _CONTEXT), pool)
+        with k.when(error.differs(0)):  # no pool: the caller works alone
+            _call_api(frame, _DESTROY_ERROR, error)
+    threads = k.lift(k.min(_get(entry, THREADS), _get(pool, 0) + 1))
+    results, arguments = _get(frame, _RESULTS), _get(frame, _ARGUMENTS)
+    words = threads * _LINE + _SHARES
+    scratch = k.call("ptr", "scratch", _get(entry, SCRATCH_BYTES))
+    fail_if(scratch.equals(0))
+    job = k.call("ptr", "malloc", (words + results + arguments) * 8)
+    fail_if(job.equals(0))
+
+    tasks, buffers = _get(entry, TASKS), _at(job, words)
+    header: dict[int, Index] = {word: _get(entry, word) for word in range(ENTRY_WORDS)}
+    header |= {THREADS: threads, _REFERENCES: threads, _JOINED: 0, _BUFFERS: buffers, _DONE: 0}
+    for word, value in header.items():
+        _set(job, word, value)
+    for share in k.range(threads):
+        _set(job, share * _LINE + _SHARES, tasks * share // threads)
+    for n in k.range(results):
+        _set(buffers, n, _get(frame, _RESULTS + 2, n, 3))
+        with k.when(_get(IrValue(k, "ptr", "@poisoning"), 0, 0).differs(0)):
+            k.call("void", "poison", _get(frame, _RESULTS + 2, n, type="ptr"))
+    for n in k.range(arguments):
+        argument = _get(frame, _ARGUMENTS + 2, n, type="ptr")
+        _set(buffers, results + n, _get(argument, 3))
+        with k.when(_get(argument, 2, type="i32").equals(_U16)):
+            _set(buffers, results + n, _get(argument, 3, 0))
+
+    _advise_huge_pages(_get(buffers, 0, type="ptr"), _get(entry, RESULT_BYTES))
+    for _ in k.range(1, threads):
+        _call_api(frame, _SCHEDULE, _get(frame, _CONTEXT), IrValue(k, "ptr", "@worker"), job)
+    k.call("void", "drain", job, scratch)
+    # What is left are tasks under way, so this wait lasts one task at most.
+    spins = Variable(k.lift(0))
+    for loop in k.forever():
+        loop.unless(k.emit("i64", f"load atomic i64, {_at(job, _DONE)} acquire, align 8") < tasks)
+        k.call("void", "llvm.x86.sse2.pause")
+        spins.value += 1
+        with k.when(spins.value > 4096):
+            k.call("i32", "sched_yield")
+    k.call("void", "release", job)
+    k.leave(success)
+    return k

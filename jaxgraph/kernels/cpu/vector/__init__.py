@@ -1,0 +1,1 @@
+"""A small vector IR, with its loads, stores and maths."""

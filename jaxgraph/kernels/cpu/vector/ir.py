@@ -1,0 +1,353 @@
+"""A small vector IR, written out as LLVM text. Python loops unroll; `IrFunction.range` ones run."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias, overload
+
+import numpy as np
+
+from jaxgraph.kernels.cpu.target.host import Target
+
+Index: TypeAlias = "IrValue | int"
+Operand: TypeAlias = "IrValue | int | float"
+Count: TypeAlias = "IrValue | int | None"  # how many leading lanes are live; None for all
+
+
+@dataclass(frozen=True, eq=False)
+class IrValue:
+    """An i64 index, a pointer, a condition, or a vector of floats, integers or conditions."""
+
+    k: IrFunction
+    type: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a run-time value cannot steer Python; use IrFunction.when")
+
+    @property
+    def element(self) -> str:
+        return self.type.strip("<>").split(" x ")[-1]
+
+    @property
+    def lanes(self) -> int:
+        return int(self.type[1:].split(" x ")[0]) if self.type.startswith("<") else 0
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in ("float", "double")
+
+    def like(self, element: str) -> str:
+        return f"<{self.lanes} x {element}>" if self.lanes else element
+
+    def binary(self, instruction: str, other: Operand) -> IrValue:
+        right = self.k.lift(other, self.type)
+        return self.k.emit(self.type, f"{instruction} {self}, {right.name}")
+
+    def compare(self, integer: str, floating: str, other: Operand) -> IrValue:
+        instruction = f"fcmp {floating}" if self.is_float else f"icmp {integer}"
+        right = self.k.lift(other, self.type)
+        return self.k.emit(self.like("i1"), f"{instruction} {self}, {right.name}")
+
+    def cast(self, instruction: str, element: str) -> IrValue:
+        if element == self.element:
+            return self
+        return self.k.emit(self.like(element), f"{instruction} {self} to {self.like(element)}")
+
+    def bitcast(self, type: str) -> IrValue:
+        return self if type == self.type else self.k.emit(type, f"bitcast {self} to {type}")
+
+    def __add__(self, other: Operand) -> IrValue:
+        return self.binary("fadd contract" if self.is_float else "add", other)
+
+    def __sub__(self, other: Operand) -> IrValue:
+        return self.binary("fsub contract" if self.is_float else "sub", other)
+
+    def __mul__(self, other: Operand) -> IrValue:
+        return self.binary("fmul contract" if self.is_float else "mul", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __rsub__(self, other: Operand) -> IrValue:
+        return self.k.lift(other, self.type) - self
+
+    def __truediv__(self, other: Operand) -> IrValue:
+        return self.binary("fdiv", other)
+
+    def __rtruediv__(self, other: Operand) -> IrValue:
+        return self.k.lift(other, self.type) / self
+
+    def __floordiv__(self, other: Index) -> IrValue:
+        """Like `%`, for indices that are not negative."""
+        return self.binary("udiv", other)
+
+    def __mod__(self, other: Index) -> IrValue:
+        return self.binary("urem", other)
+
+    def __neg__(self) -> IrValue:
+        return self.k.emit(self.type, f"fneg {self}") if self.is_float else 0 - self
+
+    def __and__(self, other: Index) -> IrValue:
+        return self.binary("and", other)
+
+    def __or__(self, other: Index) -> IrValue:
+        return self.binary("or", other)
+
+    def __xor__(self, other: Index) -> IrValue:
+        return self.binary("xor", other)
+
+    def __invert__(self) -> IrValue:
+        return self ^ -1
+
+    def __lshift__(self, other: Index) -> IrValue:
+        return self.binary("shl", other)
+
+    def __rshift__(self, other: Index) -> IrValue:
+        return self.binary("lshr", other)
+
+    def __lt__(self, other: Operand) -> IrValue:
+        return self.compare("slt", "olt", other)
+
+    def __le__(self, other: Operand) -> IrValue:
+        return self.compare("sle", "ole", other)
+
+    def __gt__(self, other: Operand) -> IrValue:
+        return self.compare("sgt", "ogt", other)
+
+    def __ge__(self, other: Operand) -> IrValue:
+        return self.compare("sge", "oge", other)
+
+    def equals(self, other: Operand) -> IrValue:
+        return self.compare("eq", "oeq", other)
+
+    def differs(self, other: Operand) -> IrValue:
+        return self.compare("ne", "une", other)
+
+
+class Variable:
+    """A value that changes in loops and branches. LLVM keeps it in a register."""
+
+    def __init__(self, initial: IrValue) -> None:
+        self._k, self._type = initial.k, initial.type
+        self._slot = self._k.stack(initial.type)
+        self.value = initial
+
+    @property
+    def value(self) -> IrValue:
+        return self._k.emit(self._type, f"load {self._type}, {self._slot}")
+
+    @value.setter
+    def value(self, new: IrValue) -> None:
+        self._k.do(f"store {new}, {self._slot}")
+
+
+class IrFunction:
+    """One LLVM function under construction."""
+
+    def __init__(self, target: Target, name: str, parameters: Sequence[str], result: str = "void"):
+        self.target, self.lanes, self.name, self._result = target, target.lanes, name, result
+        self.floats, self.integers = f"<{target.lanes} x float>", f"<{target.lanes} x i32>"
+        self.declarations: dict[str, str] = {}
+        self._entry: list[str] = []
+        self._body: list[str] = []
+        self._numbers = itertools.count()
+        self.parameters = [IrValue(self, type, f"%p{n}") for n, type in enumerate(parameters)]
+
+    def text(self) -> str:
+        width = f'"min-legal-vector-width"="{32 * self.lanes}"'
+        head = f"define {self._result} @{self.name}({', '.join(map(str, self.parameters))})"
+        end = "ret void" if self._result == "void" else "unreachable"
+        return "\n".join([f"{head} nounwind {width} {{", *self._entry, *self._body, end, "}"])
+
+    def emit(self, type: str, instruction: str, at_entry: bool = False) -> IrValue:
+        value = IrValue(self, type, f"%v{next(self._numbers)}")
+        (self._entry if at_entry else self._body).append(f"{value.name} = {instruction}")
+        return value
+
+    def do(self, instruction: str) -> None:
+        self._body.append(instruction)
+
+    def call(self, result: str, callee: str | IrValue, *arguments: IrValue) -> IrValue:
+        if isinstance(callee, str):
+            types = ", ".join(argument.type for argument in arguments)
+            self.declarations[callee] = f"declare {result} @{callee}({types})"
+        destination = f"@{callee}" if isinstance(callee, str) else callee.name
+        instruction = f"call {result} {destination}({', '.join(map(str, arguments))})"
+        if result != "void":
+            return self.emit(result, instruction)
+        self.do(instruction)
+        return IrValue(self, result, "")
+
+    def intrinsic(self, name: str, first: IrValue, *others: Operand) -> IrValue:
+        """Call `llvm.NAME` on operands that share their type with the result."""
+        operands = [first, *(self.lift(other, first.type) for other in others)]
+        return self.call(first.type, f"llvm.{name}.{mangled(first)}", *operands)
+
+    def stack(self, type: str) -> IrValue:
+        return self.emit("ptr", f"alloca {type}, align 64", at_entry=True)
+
+    def lift(self, x: Operand, type: str = "i64") -> IrValue:
+        """`x` as a value of `type`. A number is repeated in every lane."""
+        if isinstance(x, IrValue):
+            return x
+        shell = IrValue(self, type, "")
+        literal = _literal(x, shell.element)
+        return IrValue(self, type, f"splat ({shell.element} {literal})" if shell.lanes else literal)
+
+    def constant(self, numbers: Sequence[float], element: str = "i32") -> IrValue:
+        lanes = ", ".join(f"{element} {_literal(number, element)}" for number in numbers)
+        return IrValue(self, f"<{len(numbers)} x {element}>", f"<{lanes}>")
+
+    def shuffle(self, left: IrValue, right: IrValue, picks: Sequence[int]) -> IrValue:
+        type = f"<{len(picks)} x {left.element}>"
+        return self.emit(type, f"shufflevector {left}, {right}, {self.constant(picks)}")
+
+    def spread(self, scalar: IrValue, lanes: int = 0) -> IrValue:
+        one = f"<1 x {scalar.type}>"
+        single = self.emit(one, f"insertelement {one} poison, {scalar}, i32 0")
+        return self.shuffle(single, single, [0] * (lanes or self.lanes))
+
+    def first(self, vector: IrValue) -> IrValue:
+        return self.emit(vector.element, f"extractelement {vector}, i32 0")
+
+    def counting(self, start: Index = 0, step: int = 1) -> IrValue:
+        """The integer vector start, start + step, and so on."""
+        steps = self.constant([step * lane for lane in range(self.lanes)])
+        return self.spread(self.lift(start).cast("trunc", "i32")) + steps
+
+    def mask(self, count: Count, lanes: int = 0) -> IrValue:
+        lanes = lanes or self.lanes
+        if not isinstance(count, IrValue):
+            return self.constant([int(count is None or n < count) for n in range(lanes)], "i1")
+        return self.constant(range(lanes)) < self.spread(count.cast("trunc", "i32"), lanes)
+
+    def any(self, conditions: IrValue) -> IrValue:
+        return conditions.bitcast(f"i{conditions.lanes}").differs(0)
+
+    def select(self, condition: IrValue, yes: Operand, no: Operand) -> IrValue:
+        type = next((x.type for x in (yes, no) if isinstance(x, IrValue)), "i64")
+        return self.emit(type, f"select {condition}, {self.lift(yes, type)}, {self.lift(no, type)}")
+
+    def min(self, x: Index, y: Index) -> Index:
+        if isinstance(x, int) and isinstance(y, int):
+            return min(x, y)
+        return self.intrinsic("smin", self.lift(x), y)
+
+    def max(self, x: Index, y: Index) -> Index:
+        if isinstance(x, int) and isinstance(y, int):
+            return max(x, y)
+        return self.intrinsic("smax", self.lift(x), y)
+
+    def leave(self, result: IrValue | None = None) -> None:
+        self.do(f"ret {result if result is not None else 'void'}")
+        self.do(f"{self._label()}:")
+
+    def _label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    @contextmanager
+    def when(self, condition: IrValue | bool) -> Iterator[None]:
+        body, after = self._label(), self._label()
+        self.do(f"br {self.lift(condition, 'i1')}, label %{body}, label %{after}\n{body}:")
+        yield
+        self.do(f"br label %{after}\n{after}:")
+
+    def forever(self) -> Iterator[Exit]:
+        """A loop that its body leaves, as in `for loop in k.forever(): loop.unless(more)`."""
+        head, after = self._label(), self._label()
+        self.do(f"br label %{head}\n{head}:")
+        yield Exit(self, after)
+        self.do(f"br label %{head}\n{after}:")
+
+    def range(self, start: Index, stop: Index | None = None, step: int = 1) -> Iterator[Index]:
+        """A run-time loop: the Python body runs once, to write it."""
+        start, stop = (0, start) if stop is None else (start, stop)
+        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
+            yield from range(start, stop, step)
+            return
+        counter = Variable(self.lift(start))
+        for loop in self.forever():
+            loop.unless((index := counter.value) < stop)
+            yield index
+            counter.value = index.binary("add nsw", step)
+
+    @overload
+    def vectors(self, length: int, width: int = 0) -> Iterator[tuple[Index, int | None]]: ...
+
+    @overload
+    def vectors(self, length: Index, width: int = 0) -> Iterator[tuple[Index, Count]]: ...
+
+    def vectors(self, length: Index, width: int = 0) -> Iterator[tuple[Index, Count]]:
+        """Cover `length` elements with whole vectors and then, written apart, a partial one."""
+        width = width or self.lanes
+        whole = length - length % width
+        for start in self.range(0, whole, width):
+            yield start, None
+        if isinstance(length, IrValue):
+            with self.when(length > whole):
+                yield whole, length - whole
+        elif length % width:
+            yield whole, length % width
+
+    def unrolled_vectors(self, length: int) -> list[tuple[int, int | None]]:
+        """The same with no loop."""
+        starts = range(0, length, self.lanes)
+        return [(at, length - at if length - at < self.lanes else None) for at in starts]
+
+
+@dataclass(frozen=True)
+class Exit:
+    k: IrFunction
+    label: str
+
+    def unless(self, condition: IrValue) -> None:
+        onward = self.k._label()
+        self.k.do(f"br {condition}, label %{onward}, label %{self.label}\n{onward}:")
+
+
+def module(functions: Sequence[IrFunction], preamble: str = "") -> str:
+    declarations = {name: line for f in functions for name, line in f.declarations.items()}
+    defined = {function.name for function in functions}
+    lines = [line for name, line in declarations.items() if name not in defined]
+    return "\n".join([preamble, *lines, *(function.text() for function in functions)])
+
+
+def mangled(value: IrValue) -> str:
+    element = {"float": "f32", "double": "f64", "half": "f16", "ptr": "p0"}.get(
+        value.element, value.element
+    )
+    return f"v{value.lanes}{element}" if value.lanes else element
+
+
+def ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def round_up(x: int, multiple: int) -> int:
+    return ceil_div(x, multiple) * multiple
+
+
+def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
+    """Row-major coordinates. The outermost one is not wrapped."""
+    coordinates: list[Index] = []
+    for size in reversed(shape[1:]):
+        coordinates.append(index % size if size > 1 else 0)
+        index = index // size if size > 1 else index
+    return [index, *reversed(coordinates)] if shape else []
+
+
+def _literal(number: float, element: str) -> str:
+    if element in ("float", "double"):
+        with np.errstate(over="ignore"):
+            return "0x" + struct.pack(">d", np.float32(number)).hex()
+    if element == "ptr":
+        return "null"
+    half = 1 << (int(element[1:]) - 1)
+    return str((int(number) + half) % (2 * half) - half)

@@ -1,0 +1,155 @@
+"""Vector loads and stores. In registers every float is f32 and every integer is 32 bits wide."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from jaxgraph.graph import DType
+from jaxgraph.kernels.cpu.vector.conversions import from_memory, to_memory
+from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue, mangled
+
+LINE = 64
+_FLOAT_ELEMENTS = {DType.f32: "float", DType.f16: "half"}
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    base: IrValue
+    dtype: DType
+    offset: Index = 0  # in elements
+    readonly: bool = False
+
+    def __add__(self, elements: Index) -> Pointer:
+        return replace(self, offset=self.offset + elements)
+
+    def view(self, dtype: DType) -> Pointer:
+        return Pointer(self.address(), dtype, readonly=self.readonly)
+
+    def address(self) -> IrValue:
+        k, offset = self.base.k, self.offset // 2 if self.dtype.bits == 4 else self.offset
+        return k.emit("ptr", f"getelementptr {self._element}, {self.base}, {k.lift(offset)}")
+
+    def load(self, count: Count = None, first: Index = 0) -> IrValue:
+        """Lanes outside `first` to `count` touch no memory, and hold zero.
+
+        A 4-bit vector starts on a whole byte.
+        """
+        k = self.base.k
+        if self.dtype.bits != 4:
+            return from_memory(self._read(k.lanes, count, first), self.dtype)
+        pairs = self._read(k.lanes // 2, None if count is None else (count + 1) >> 1)
+        doubled = k.shuffle(pairs, pairs, [lane // 2 for lane in range(k.lanes)])
+        return _nibbles(doubled, k.constant([0, 1] * (k.lanes // 2)), self.dtype)
+
+    def load_near(self, offsets: Sequence[int], count: Count) -> IrValue:
+        """A gather of rising `offsets`, by shuffling the whole vectors that hold them."""
+        k, end = self.base.k, offsets[-1] + 1
+        size: Index = end
+        if count is not None:
+            ends = k.constant([0, *(offset + 1 for offset in offsets)], "i64")
+            size = k.emit(
+                "i64", f"extractelement {ends}, {k.lift(k.min(k.max(count, 0), k.lanes))}"
+            )
+        result = None
+        for at, whole in k.unrolled_vectors(end):
+            part = (self + at).load(whole if count is None else size - at)
+            picks = [
+                k.lanes + x - at if 0 <= x - at < k.lanes else n for n, x in enumerate(offsets)
+            ]
+            result = k.shuffle(part if result is None else result, part, picks)
+        assert result is not None
+        return result
+
+    def splat(self) -> IrValue:
+        k = self.base.k
+        raw = k.spread(k.emit(self._element, f"load {self._element}, {self.address()}{self._tag}"))
+        if self.dtype.bits == 4:
+            return _nibbles(raw, k.counting(self.offset, 0), self.dtype)
+        return from_memory(raw, self.dtype)
+
+    def gather(self, offsets: IrValue, count: Count) -> IrValue:
+        k, type = self.base.k, f"<{offsets.lanes} x {self._element}>"
+        offsets += k.counting(self.offset, 0)
+        addresses = self._addresses(offsets >> 1 if self.dtype.bits == 4 else offsets)
+        blank = IrValue(k, type, "zeroinitializer")
+        name = f"llvm.masked.gather.{mangled(blank)}.{mangled(addresses)}"
+        raw = k.call(type, name, addresses, k.lift(1, "i32"), k.mask(count), blank)
+        if self.dtype.bits == 4:
+            return _nibbles(raw, offsets, self.dtype)
+        return from_memory(raw, self.dtype)
+
+    def store(
+        self, value: IrValue, count: Count = None, streaming: bool = False, first: Index = 0
+    ) -> None:
+        """`streaming` bypasses the caches, for a whole vector whose address allows it."""
+        k, raw = self.base.k, to_memory(value, self.dtype)
+        if count is not None:
+            if self.dtype.bits < 32:  # LLVM 22 writes 4 bytes where it sees a mask of one such lane
+                hidden = f'call i64 asm "", "=r,0"({k.lift(count)}) nounwind memory(none)'
+                count = k.emit("i64", hidden)
+            name = f"llvm.masked.store.{mangled(raw)}.p0"
+            k.call(
+                "void", name, raw, self.address(), k.lift(1, "i32"), k.mask(count) & ~k.mask(first)
+            )
+        elif streaming:
+            size = raw.lanes * self.dtype.bits // 8
+            misalignment = self.address().cast("ptrtoint", "i64") % size
+            with k.when(misalignment.equals(0)):
+                k.do(f"store {raw}, {self.address()}, !nontemporal !{{i32 1}}")
+            with k.when(misalignment.differs(0)):
+                self.store(value)
+        else:
+            k.do(f"store {raw}, {self.address()}, align 1")
+
+    def load_scalar(self) -> IrValue:
+        """One s32, as an index."""
+        return self.base.k.first(self.splat()).cast("sext", "i64")
+
+    def store_scalar(self, value: Index) -> None:
+        """An index, or a condition, as one s32."""
+        k, scalar = self.base.k, self.base.k.lift(value)
+        word = scalar.cast("zext" if scalar.type == "i1" else "trunc", "i32")
+        k.do(f"store {word}, {self.address()}")
+
+    def store_first(self, value: IrValue) -> None:
+        k = self.base.k
+        k.do(f"store {k.first(to_memory(value, self.dtype))}, {self.address()}, align 1")
+
+    def scatter(self, offsets: IrValue, value: IrValue, count: Count) -> None:
+        k, raw = self.base.k, to_memory(value, self.dtype)
+        addresses = self._addresses(offsets + k.counting(self.offset, 0))
+        name = f"llvm.masked.scatter.{mangled(raw)}.{mangled(addresses)}"
+        k.call("void", name, raw, addresses, k.lift(1, "i32"), k.mask(count))
+
+    def prefetch(self) -> None:
+        k = self.base.k
+        for_reading, into_l2, as_data = (k.lift(hint, "i32") for hint in (0, 2, 1))
+        k.call("void", "llvm.prefetch.p0", self.address(), for_reading, into_l2, as_data)
+
+    @property
+    def _element(self) -> str:
+        return _FLOAT_ELEMENTS.get(self.dtype, f"i{max(self.dtype.bits, 8)}")
+
+    @property
+    def _tag(self) -> str:
+        return ", align 1, !invariant.load !{}" if self.readonly else ", align 1"
+
+    def _read(self, lanes: int, count: Count, first: Index = 0) -> IrValue:
+        k, type = self.base.k, f"<{lanes} x {self._element}>"
+        if count is None:
+            return k.emit(type, f"load {type}, {self.address()}{self._tag}")
+        blank = IrValue(k, type, "zeroinitializer")
+        name = f"llvm.masked.load.{mangled(blank)}.p0"
+        live = k.mask(count, lanes) & ~k.mask(first, lanes)
+        return k.call(type, name, self.address(), k.lift(1, "i32"), live, blank)
+
+    def _addresses(self, offsets: IrValue) -> IrValue:
+        instruction = f"getelementptr {self._element}, {self.base}, {offsets}"
+        return self.base.k.emit(offsets.like("ptr"), instruction)
+
+
+def _nibbles(bytes_: IrValue, offsets: IrValue, dtype: DType) -> IrValue:
+    """From each byte, the half that the parity of its offset names: the low one first."""
+    top = bytes_.cast("zext", "i32") << (28 - ((offsets & 1) << 2))
+    return top.binary("ashr" if dtype == DType.s4 else "lshr", 28)
