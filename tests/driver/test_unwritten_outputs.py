@@ -12,11 +12,13 @@ from jaxgraph.kernels.cpu.conv import match
 pytestmark = needs_kernels
 
 
-def strided_gradient(dtype="f32"):
+def strided_gradient(dtype="f32", pooled=False):
     """Three of its four phases are all zeros."""
     b = Builder(dtype)
     gradient, w = b.input("dy", [2, 14, 14, 64]), b.constant("w", [1, 1, 48, 64])
-    b.op("ConvolutionBackwardData", gradient, w, strides=[2, 2], dst_shape=[2, 28, 28, 48])
+    dx = b.op("ConvolutionBackwardData", gradient, w, strides=[2, 2], dst_shape=[2, 28, 28, 48])
+    if pooled:
+        b.op("AvgPool", dx, kernel=[2, 2], strides=[2, 2], exclude_pad=False)
     return b.build()
 
 
@@ -33,6 +35,11 @@ def test_the_right_kernel_passes():
 def test_check_fails(zeros_are_skipped, dtype):
     result = check(strided_gradient(dtype), diagnose=False)
     assert (result.status, result.errors) == ("FAILED", result.total * 3 // 4)
+
+
+def test_check_fails_if_only_the_next_kernel_reads_them(zeros_are_skipped):
+    result = check(strided_gradient(pooled=True), diagnose=False)
+    assert (result.status, result.errors) == ("FAILED", result.total)
 
 
 def test_bench_fails(zeros_are_skipped):
