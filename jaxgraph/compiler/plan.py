@@ -20,6 +20,7 @@ from jaxgraph.kernels.cpu.target.host import host
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops import lower_op
 from jaxgraph.ops.numerics import isolate_product
+from jaxgraph.passes.folding import fold_constants
 
 
 @dataclass(frozen=True)
@@ -40,21 +41,13 @@ def make_plan(graph: Graph, constants: Collection[int], options: Options, declar
     selection = _generated_kernels(graph, constants, options, orders, devices, claimed)
     steps = needed(_in_order(graph, [*claimed, *selection.steps]), (t.id for t in graph.outputs))
 
-    known, folded, live = set(constants), [], []
-    results = {t.id for t in graph.outputs}
-    for step in steps:
-        made = {t.id for t in step.outputs}
-        if all(t.id in known for t in step.inputs) and not made & results:
-            known |= made
-            folded.append(step)
-        else:
-            live.append(step)
-    for step in live:
+    folding = fold_constants(steps, constants, kept_live=graph.outputs)
+    for step in folding.live:
         op = step.ops[0]
         on_cpu = step.code is None and devices[op.id].platform == "cpu"
-        if on_cpu and op.kind == "Convolution" and op.inputs[1].id in known:
+        if on_cpu and op.kind == "Convolution" and op.inputs[1].id in folding.constants:
             orders[op.inputs[1].id] = weights_order(op)
-    return Plan(graph, tuple(folded), tuple(live), orders, devices, selection.declined)
+    return Plan(graph, folding.folded, folding.live, orders, devices, selection.declined)
 
 
 def _generated_kernels(
@@ -66,14 +59,12 @@ def _generated_kernels(
     claimed: Sequence[Step],
 ) -> Selection:
     """For the ops that no step has `claimed` already."""
-    fixed, live = set(constants), []
+    folding = fold_constants(graph.ops, constants)
+    fixed, live = folding.constants, []
     barriers = {t.id for t in graph.outputs}.union(options.cuts)
     barriers.update(t.id for step in claimed for t in (*step.inputs, *step.outputs))
     taken = {op.id for step in claimed for op in step.ops}
-    for op in graph.ops:
-        if all(t.id in fixed for t in op.inputs):
-            fixed.update(t.id for t in op.outputs)
-            continue
+    for op in folding.live:
         if op.id not in taken:
             live.append(op)
         for tensor in op.outputs:
