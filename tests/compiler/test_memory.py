@@ -16,7 +16,7 @@ from jaxgraph import Builder
 from jaxgraph.compiler import aligned_empty, buffers, hlo, workspace
 from jaxgraph.driver.timing import Budget, measure, page_fault_notes
 from jaxgraph.graph import DType
-from jaxgraph.kernels.cpu.kernel import Kernel
+from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.target.host import host
 
 SIZE = 1 << 16
@@ -204,13 +204,13 @@ def test_results_can_be_fed_back_donated_and_shared_between_threads(recycling):
 
 @needs_kernels
 def test_poison_shows_an_intermediate_that_a_kernel_does_not_store(monkeypatch):
-    write = Kernel._write
+    write = KernelBuilder._write
 
     def write_only_results(self, place, *rest):
         if place.payload.id != inner.id:
             write(self, place, *rest)
 
-    monkeypatch.setattr(Kernel, "_write", write_only_results)
+    monkeypatch.setattr(KernelBuilder, "_write", write_only_results)
     monkeypatch.setattr(workspace, "FRESH_BYTES", 1)  # malloc's memory might hold NaN by chance
     b = Builder()
     x, w = b.input("x", [64, 1024]), b.input("w", [1024, 16])
