@@ -22,7 +22,7 @@ from jaxgraph.kernels.cpu.runtime.code import ADDRESS
 
 ALIGNMENT = 64  # XLA reads a C-ordered NumPy array in place if it starts at a multiple of this
 STAGED_BYTES = 64 << 10  # from this size, our copy of an input is faster than XLA's
-RECYCLED_BYTES = 1 << 20  # from this size, the allocator may give each call fresh pages
+RECYCLED_BYTES = 2 << 20  # from this size, page faults cost a call more than recycling does
 SPARE_SETS = 2  # `y = program(x)` in a loop holds one set of outputs while it fills the next
 
 

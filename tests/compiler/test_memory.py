@@ -216,7 +216,8 @@ def test_poison_shows_an_intermediate_that_a_kernel_does_not_store(monkeypatch):
     x, w = b.input("x", [64, 1024]), b.input("w", [1024, 16])
     inner = b.op("SoftMax", x, axis=-1)
     y = b.op("Pow", inner, beta=1.5) @ w
-    bound = jaxgraph.compile(b.build(y)).bind({x: noise(64, 1024), w: noise(1024, 16)})
+    program = jaxgraph.compile(b.build(y), winograd=False)  # whose overflow would give NaN too
+    bound = program.bind({x: noise(64, 1024), w: noise(1024, 16)})
     (partition,) = bound.executable.partitions
     assert next(step.outputs for step in partition.steps if step.code) == (inner.tensor,)
     assert not bound.outputs()[y.id].any()
