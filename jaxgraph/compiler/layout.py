@@ -1,11 +1,10 @@
 """The order in which each tensor lies in memory, wherever it reaches memory."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from jaxgraph.graph import Graph, Op, Order
+from jaxgraph.ops import traits_of
 from jaxgraph.ops.windows import Window
-
-_CHANNELS_LAST_KINDS = {"Convolution", "ConvTranspose", "MaxPool", "AvgPool"}
 
 
 def memory_orders(graph: Graph, constants: Collection[int], declared: bool) -> dict[int, Order]:
@@ -15,23 +14,9 @@ def memory_orders(graph: Graph, constants: Collection[int], declared: bool) -> d
     if declared:
         orders |= {t.id: t.order for t in ports}
     for op in graph.ops:
-        for position, tensor in enumerate(op.outputs):
-            orders.setdefault(tensor.id, _natural_order(op, position, orders))
+        for tensor in op.outputs:
+            orders.setdefault(tensor.id, traits_of(op).order(op, tensor, orders))
     return orders
-
-
-def _natural_order(op: Op, position: int, orders: Mapping[int, Order]) -> Order:
-    result = op.outputs[position]
-    if op.kind in _CHANNELS_LAST_KINDS and op.attrs["data_format"] == "NCX":
-        return (0, *range(2, result.rank), 1)
-    if op.kind == "StaticTranspose":
-        axes = [axis % result.rank for axis in op.attrs["order"] or range(result.rank)[::-1]]
-        return tuple(axes.index(axis) for axis in orders[op.inputs[0].id])
-    if op.kind != "MatMul":
-        for operand in op.inputs:
-            if operand.shape == result.shape:
-                return orders[operand.id]
-    return tuple(range(result.rank))
 
 
 def weights_order(op: Op) -> Order:

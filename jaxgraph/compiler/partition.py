@@ -25,8 +25,7 @@ from jaxgraph.kernels.cpu.runtime.code import ADDRESS
 from jaxgraph.kernels.cpu.runtime.unwritten import unwritten
 from jaxgraph.kernels.orders import to_logical, to_physical
 from jaxgraph.kernels.step import SCOPE, Step
-from jaxgraph.ops import storage
-from jaxgraph.reference import REFERENCES
+from jaxgraph.ops import storage, traits_of
 
 XLA_OPTIONS: Mapping[str, dict[str, bool | int]] = {
     "cpu": {
@@ -220,8 +219,7 @@ def make_partitions(plan: Plan, options: Options) -> tuple[Partition, ...]:
 
 def _is_a_launch(step: Step) -> bool:
     """Whether it is sure to take a kernel of its own, as far as its kind tells."""
-    reference = REFERENCES.get(step.ops[0].kind)
-    return step.code is not None or not (reference and reference.elementwise)
+    return step.code is not None or not traits_of(step.ops[0]).elementwise
 
 
 def _stages(steps: Sequence[Step], parted: Callable[[Step, Tensor, Step], bool]) -> dict[Step, int]:

@@ -9,21 +9,9 @@ from jaxgraph.compiler import Partition
 from jaxgraph.compiler.events import Event
 from jaxgraph.compiler.options import engine_name
 from jaxgraph.compiler.transfers import Transfer
-from jaxgraph.driver.work import flops
-from jaxgraph.frontend.op_edits import BINARY_KINDS, UNARY_KINDS
 from jaxgraph.graph import FpMath, Graph, Op, Tensor, dense_strides
+from jaxgraph.ops import flops, traits_of
 
-_FAMILIES = {  # by the start of an op's kind; the first match holds
-    "ConvolutionBackward": "convolution_backward",
-    "Convolution": "convolution",
-    "ConvTranspose": "convtranspose",
-    "MatMul": "matmul",
-    "Interpolate": "interpolate",
-    "Reduce": "reduction",
-    "MaxPool": "pooling",
-    "AvgPool": "pooling",
-    "BatchNorm": "batch_norm",
-}
 _QUANTIZED_FAMILIES = {"convolution", "convtranspose", "matmul", "unary", "pooling"}
 
 
@@ -123,7 +111,7 @@ def subgraph(partition: Partition) -> Graph:
 
 def partition_kind(ops: Sequence[Op]) -> str:
     """oneDNN's name for a partition: attention's, or one after its heaviest op."""
-    computing = [op for op in ops if "quantize" not in op.kind.lower()]
+    computing = [op for op in ops if not traits_of(op).is_quantization]
     if _is_attention(ops):
         return "quantized_sdp" if len(computing) < len(ops) else "sdp"
     family = _family(max(computing or ops, key=flops, default=None))
@@ -146,9 +134,9 @@ def _is_attention(ops: Sequence[Op]) -> bool:
 
 
 def _family(op: Op | None) -> str:
-    kind = op.kind if op else ""
-    if kind in UNARY_KINDS:
-        return "unary"
-    if kind in BINARY_KINDS:
-        return "binary"
-    return next((name for start, name in _FAMILIES.items() if kind.startswith(start)), "misc")
+    traits = traits_of(op or "")
+    if traits.family == "convolution" and traits.gradient_of:
+        return "convolution_backward"
+    if traits.family == "softmax" or (traits.family == "unary" and traits.gradient_of):
+        return "misc"
+    return traits.family

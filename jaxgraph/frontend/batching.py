@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from jaxgraph.frontend.batch_size import batched_inputs
 from jaxgraph.frontend.independence import require_independent
 from jaxgraph.frontend.inference import infer_op
-from jaxgraph.frontend.op_edits import BINARY_KINDS
 from jaxgraph.graph import Graph, GraphError, Op, Shape, Tensor
 from jaxgraph.graph.errors import blame
+from jaxgraph.ops import traits_of
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,17 @@ def likely_batched(graph: Graph, candidates: Collection[int]) -> set[int]:
 
 def _meets_elementwise(graph: Graph, tensor: Tensor) -> bool:
     readers = graph.consumers[tensor.id]
-    while len(readers) == 1 and readers[0].kind in ("Dequantize", "TypeCast"):
+    while len(readers) == 1 and _only_converts(readers[0]):
         readers = graph.consumers[readers[0].outputs[0].id]
-    kinds = (*BINARY_KINDS, "Select")
-    return all(op.kind in kinds and op.outputs[0].rank == tensor.rank for op in readers)
+    return all(_broadcasts(op) and op.outputs[0].rank == tensor.rank for op in readers)
+
+
+def _only_converts(op: Op) -> bool:
+    return traits_of(op).converts in ("cast", "dequantize") and len(op.inputs) == 1
+
+
+def _broadcasts(op: Op) -> bool:
+    return traits_of(op).family == "binary" or "auto_broadcast" in op.attrs
 
 
 def _resized(graph: Graph, input_ids: Collection[int], size: int) -> Graph:
@@ -76,7 +83,8 @@ def _resized(graph: Graph, input_ids: Collection[int], size: int) -> Graph:
     inputs, ops = tuple(tensors.values()), []
     for before in graph.ops:
         op = replace(before, inputs=tuple(tensors[t.id] for t in before.inputs))
-        if op.kind == "StaticReshape" and op.inputs[0].shape != before.inputs[0].shape:
+        reshapes = traits_of(op).moves and "shape" in op.attrs
+        if reshapes and op.inputs[0].shape != before.inputs[0].shape:
             shape = _reshaped(before, op.inputs[0].shape, declared, size)
             op = replace(op, attrs={**op.attrs, "shape": shape, "special_zero": False})
         try:

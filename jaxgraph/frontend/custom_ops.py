@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxgraph import ops
 from jaxgraph.graph import FpMath, Op
+from jaxgraph.ops import registry
 from jaxgraph.reference import REFERENCES, Array, Reference
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -22,13 +23,13 @@ def op(
     Positional parameters are its inputs, and keyword-only ones its attributes. `reference` is the
     same in NumPy, on float64 arrays. Without one, `check` compares the compiled op with this very
     function run in float64, which tests the compiler and not the formula. The other keywords are
-    those of `jaxgraph.ops.op`.
+    those of `jaxgraph.ops.registry.op`, such as `traits`.
     """
 
     def register(function: Function) -> Function:
         if kind in ops.OPS and not is_built_in(kind):
             del ops.OPS[kind]
-        ops.op(kind, **schema)(function)
+        registry.op(kind, built_in=False, **schema)(function)
         REFERENCES[kind] = Reference(reference or _in_float64)
         return function
 
@@ -36,7 +37,7 @@ def op(
 
 
 def is_built_in(kind: str) -> bool:
-    return str(ops.OPS[kind].function.__module__).startswith(f"{ops.__name__}.")
+    return ops.traits_of(kind).built_in
 
 
 def is_own_reference(kind: str) -> bool:

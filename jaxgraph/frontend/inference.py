@@ -12,7 +12,7 @@ import jax
 from jaxgraph.graph import UNKNOWN, Attr, FpMath, Graph, GraphError, Op, Shape, Tensor
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.limits import check_size
-from jaxgraph.ops import OpDef, definition, lower_op, storage
+from jaxgraph.ops import OpDef, definition, lower_op, storage, traits_of
 from jaxgraph.ops.attributes import spatial_axes
 
 # Lists that files leave empty, or write with 12 entries, when every entry is this value.
@@ -88,7 +88,7 @@ def checked_shape(shape: Sequence[int]) -> Shape:
 
 def _fitted_attrs(op: Op, fit_scales: bool) -> dict[str, Any]:
     """The attributes whose length or value follows from the first input's shape."""
-    attrs, x = dict(op.attrs), op.inputs[0]
+    attrs, x, traits = dict(op.attrs), op.inputs[0], traits_of(op)
     if "auto_pad" in attrs:
         for name, neutral in _NEUTRAL_ENTRY.items():
             if name in attrs and set(attrs[name]) <= {neutral}:
@@ -96,11 +96,11 @@ def _fitted_attrs(op: Op, fit_scales: bool) -> dict[str, Any]:
         for name in ("dst_shape", "src_shape"):
             if attrs.get(name):  # a gradient's batch size follows dy
                 attrs[name] = (*x.shape[:1], *attrs[name][1:])
-    if op.kind == "InterpolateBackward":  # oneDNN goes by dy, whatever the attributes say
-        dy = op.inputs[1]
+    if traits.family == "interpolate" and traits.gradient_of:
+        dy = op.inputs[1]  # oneDNN goes by this, whatever the attributes say
         sizes = tuple(dy.shape[axis] for axis in spatial_axes(dy.rank, attrs["data_format"]))
         attrs |= {"sizes": sizes, "scales": ()}
-    per_channel = op.kind in ("Quantize", "Dequantize") and attrs["qtype"] == "per_channel"
+    per_channel = traits.has_static_scales and attrs["qtype"] == "per_channel"
     if fit_scales and per_channel and -x.rank <= attrs["axis"] < x.rank:
         channels = x.shape[attrs["axis"]]
         attrs["scales"] = tuple(itertools.islice(itertools.cycle(attrs["scales"]), channels))

@@ -10,9 +10,8 @@ from jaxgraph.frontend.spellings import modernize
 from jaxgraph.graph import Graph, GraphError, Op, deserialize
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.shipped import find_case
-from jaxgraph.ops import definition
+from jaxgraph.ops import definition, traits_of
 from jaxgraph.ops.attributes import spatial_axes
-from jaxgraph.ops.windows import SHAPE_ATTRIBUTE
 
 Source = str | os.PathLike[str] | dict[str, Any]
 
@@ -58,12 +57,13 @@ def _complete(op: Op) -> Op:
 def _attrs_from_declared_shapes(op: Op) -> dict[str, Any]:
     """Inference discards declared shapes, so first save those that nothing else gives."""
     result = op.outputs[0]
-    if op.kind in SHAPE_ATTRIBUTE:
-        name = SHAPE_ATTRIBUTE[op.kind]
+    traits = traits_of(op)
+    if name := traits.shape_attribute:
         if result.known and result.rank:
             return {name: result.shape}
         return {} if any(op.attrs[name]) else {name: ()}
-    if op.kind == "Interpolate" and result.known and not (op.attrs["sizes"] or op.attrs["scales"]):
+    resizes = traits.family == "interpolate" and not traits.gradient_of
+    if resizes and result.known and not (op.attrs["sizes"] or op.attrs["scales"]):
         axes = spatial_axes(result.rank, op.attrs["data_format"])
         return {"sizes": tuple(result.shape[axis] for axis in axes)}
     has_axes_input = len(op.inputs) > 1 and op.attrs.get("axes") == ()
@@ -74,7 +74,7 @@ def _attrs_from_declared_shapes(op: Op) -> dict[str, Any]:
 
 def _without_spare_scales(op: Op) -> Op:
     """oneDNN's own files may list more per-channel scales than there are channels."""
-    if op.kind not in ("Quantize", "Dequantize") or op.attrs["qtype"] != "per_channel":
+    if not traits_of(op).has_static_scales or op.attrs["qtype"] != "per_channel":
         return op
     x, axis = op.inputs[0], op.attrs["axis"]
     if not x.known or not -x.rank <= axis < x.rank:

@@ -9,19 +9,9 @@ from typing import Any
 from jaxgraph.graph import Graph, GraphError, Op, Tensor
 from jaxgraph.graph.errors import blame, suggest
 from jaxgraph.graph.topology import connect
-from jaxgraph.ops import definition
+from jaxgraph.ops import definition, traits_of
 from jaxgraph.ops.attributes import Floats, Ints
 
-BINARY_KINDS = {
-    *("Add", "BiasAdd", "Divide", "GreaterEqual", "Maximum", "Minimum", "Multiply"),
-    *("SquaredDifference", "Subtract"),
-}
-UNARY_KINDS = {
-    *("Abs", "Clamp", "Elu", "Exp", "GELU", "HardSigmoid", "HardSwish", "LeakyReLU", "Log"),
-    *("Mish", "Pow", "Reciprocal", "ReLU", "Round", "Sigmoid", "SoftPlus", "Sqrt", "Square"),
-    "Tanh",
-}
-_SWAPPABLE = (BINARY_KINDS, UNARY_KINDS, {f"{kind}Backward" for kind in UNARY_KINDS})
 _DELETE = "undef"
 _BOOLEANS = {"0": False, "false": False, "1": True, "true": True}
 _RIVALS = {"sizes": "scales", "scales": "sizes"}  # Interpolate takes exactly one of them
@@ -50,7 +40,9 @@ def edit_ops(
 
 def _swapped(op: Op, kind: str) -> Op:
     takes = definition(kind).attrs
-    if not any({op.kind, kind} <= family for family in _SWAPPABLE):
+    old, new = traits_of(op), traits_of(kind)
+    alike = old.family == new.family and bool(old.gradient_of) == bool(new.gradient_of)
+    if not alike or old.family not in ("unary", "binary"):
         raise GraphError(
             f"--op-kind cannot make it {kind}", hint="a binary op stays binary, a unary one unary"
         )
@@ -64,7 +56,7 @@ def _reconfigured(op: Op, texts: Mapping[str, str]) -> Op:
             hint = suggest(name, takes) or f"it takes {', '.join(takes) or 'none'}"
             raise GraphError(f"--op-attrs: there is no attribute {name!r}", hint=hint)
         attrs[name] = takes[name].convert(name, _typed(text, takes[name].type))
-        if op.kind.startswith("Interpolate") and name in _RIVALS and _RIVALS[name] not in texts:
+        if traits_of(op).family == "interpolate" and name in _RIVALS and _RIVALS[name] not in texts:
             attrs[_RIVALS[name]] = ()
     return replace(op, attrs=attrs)
 
@@ -103,9 +95,10 @@ def _without(graph: Graph, op_ids: set[int]) -> Graph:
 
 def _passed_through(graph: Graph, op: Op) -> Tensor:
     produced = [t for t in op.inputs if t.id in graph.producers]
-    if op.kind in UNARY_KINDS:
+    traits = traits_of(op)
+    if traits.family == "unary" and not traits.gradient_of:
         return op.inputs[0]
-    if op.kind in BINARY_KINDS and len(produced) == 1:
+    if traits.family == "binary" and len(produced) == 1:
         return produced[0]
     raise GraphError(
         "--op-kind cannot delete it",

@@ -11,10 +11,7 @@ from jaxgraph.frontend.op_edits import edit_ops
 from jaxgraph.graph import DType, FpMath, Graph, GraphError, Op, Order, Shape, Tensor, dense_strides
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.model import Property
-from jaxgraph.ops.windows import SHAPE_ATTRIBUTE
-
-_ROW_MAJOR_KINDS = ("Reorder", "StaticReshape", "StaticTranspose")
-_NORMS = ("BatchNorm", "GroupNorm", "LayerNorm")
+from jaxgraph.ops import inputs_with_role, traits_of
 
 
 @dataclass(frozen=True)
@@ -125,7 +122,7 @@ def _require_tensors(graph: Graph, ids: Iterable[int], option: str) -> None:
 def _retyped(graph: Graph, dtypes: DType | Mapping[int, DType]) -> Graph:
     if isinstance(dtypes, DType):
         for op in graph.ops:
-            if op.kind == "TypeCast" or op.kind.lower().endswith("quantize"):
+            if traits_of(op).converts:
                 raise GraphError(
                     f"--dt={dtypes} cannot retype a graph that converts between types",
                     op=op,
@@ -140,9 +137,10 @@ def _retyped(graph: Graph, dtypes: DType | Mapping[int, DType]) -> Graph:
 
 def keeps_its_type(op: Op) -> tuple[Tensor, ...]:
     """Parameters and statistics, which are f32 whatever the data is."""
-    if op.kind.startswith(_NORMS):
-        return (*op.inputs[2 if op.kind.endswith("Backward") else 1 :], *op.outputs[1:])
-    return op.inputs[1:] if op.kind == "Dropout" else ()
+    if not traits_of(op).f32_parameters:
+        return ()
+    parameters = inputs_with_role(op, "gain", "shift", "mean", "variance", "probability")
+    return (*parameters, *op.outputs[1:])
 
 
 def _regrouped(graph: Graph, overrides: Overrides) -> Graph:
@@ -172,8 +170,8 @@ def _quotient(op: Op, shape: Shape, divisor: Shape) -> Shape:
 def _with_result_shape(op: Op, specs: Mapping[int, ShapeSpec]) -> Op:
     """A shape given for a gradient that only an attribute can size goes into that attribute."""
     spec = specs.get(op.outputs[0].id)
-    if op.kind in SHAPE_ATTRIBUTE and spec and spec.shape:
-        return replace(op, attrs={**op.attrs, SHAPE_ATTRIBUTE[op.kind]: spec.shape})
+    if (name := traits_of(op).shape_attribute) and spec and spec.shape:
+        return replace(op, attrs={**op.attrs, name: spec.shape})
     return op
 
 
@@ -183,8 +181,9 @@ def _with_inherited_layouts(graph: Graph, specs: Mapping[int, ShapeSpec]) -> Gra
         t.id: (t.id in specs and specs[t.id].order) or _dense_order(t) for t in graph.inputs
     }
     for op in graph.ops:
+        rearranges = traits_of(op).moves and not traits_of(op).converts
         for result in op.outputs:
-            inherits = op.kind not in _ROW_MAJOR_KINDS and result.rank == op.inputs[0].rank
+            inherits = not rearranges and result.rank == op.inputs[0].rank
             orders[result.id] = orders[op.inputs[0].id] if inherits else None
     results = (t for op in graph.ops for t in op.outputs if t.strides is not None)
     return with_tensors(

@@ -7,9 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxgraph.graph import Graph, GraphError, Op, Tensor
-from jaxgraph.ops import definition
-
-_COMMUTATIVE = {"Add", "Maximum", "Minimum", "Multiply", "SquaredDifference"}
+from jaxgraph.ops import definition, traits_of
 
 
 class Pat:
@@ -75,7 +73,7 @@ def matches(pattern: Pat, op: Op, graph: Graph, so_far: Match | None = None) -> 
         return
     if pattern.name:
         so_far = replace(so_far, named_ops={**so_far.named_ops, pattern.name: op})
-    for inputs in (op.inputs, op.inputs[::-1]) if op.kind in _COMMUTATIVE else (op.inputs,):
+    for inputs in (op.inputs, op.inputs[::-1]) if traits_of(op).commutative else (op.inputs,):
         for match in _operands(pattern.operands, inputs, graph, so_far):
             yield match if op in match.ops else replace(match, ops=(*match.ops, op))
 

@@ -14,6 +14,26 @@ from jaxgraph.ops import (  # noqa: F401
     softmax,
     unary,
 )
-from jaxgraph.ops.registry import OPS, OpDef, definition, lower_op, op
+from jaxgraph.ops.registry import (
+    OPS,
+    OpDef,
+    definition,
+    flops,
+    inputs_with_role,
+    lower_op,
+    reduction_length,
+    traits_of,
+)
+from jaxgraph.ops.traits import Traits
 
-__all__ = ["OPS", "OpDef", "definition", "lower_op", "op"]
+__all__ = [
+    "OPS",
+    "OpDef",
+    "Traits",
+    "definition",
+    "flops",
+    "inputs_with_role",
+    "lower_op",
+    "reduction_length",
+    "traits_of",
+]

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 import jax
 import numpy as np
 
-from jaxgraph.graph import Attr, GraphError, Shape
+from jaxgraph.graph import Attr, GraphError, Op, Shape, Tensor
 
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]
@@ -82,6 +82,11 @@ def channel_axis(rank: int, data_format: str) -> int:
     if rank < 2:
         raise GraphError(f"the input needs a batch and a channel axis, but has rank {rank}")
     return 1 if data_format == "NCX" else rank - 1
+
+
+def channels(tensor: Tensor, node: Op) -> int:
+    """How many an image of `node` has."""
+    return tensor.shape[channel_axis(tensor.rank, node.attrs["data_format"])]
 
 
 def spatial_axes(rank: int, data_format: str) -> range:

@@ -1,6 +1,7 @@
 """Elementwise ops of two or three inputs."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import jax.numpy as jnp
@@ -16,8 +17,10 @@ from jaxgraph.ops.attributes import (
     expect_shape,
 )
 from jaxgraph.ops.numerics import exact_quotient, maximum, minimum, select
-from jaxgraph.ops.reduction import sum_over, sum_to_shape
+from jaxgraph.ops.reduction import shrinkage, sum_growth, sum_over, sum_to_shape
 from jaxgraph.ops.registry import NUMBERS, op
+from jaxgraph.ops.sizes import gives_size, wants_the_same
+from jaxgraph.ops.traits import Traits, first_two_inputs
 
 Broadcast = Literal["numpy", "none"]
 Binary = Callable[[Array, Array], Array]
@@ -48,8 +51,17 @@ def _common_type(a: Array, b: Array) -> DType:
     return DType.s32 if are_integers else DType.f32
 
 
-def _arithmetic(kind: str, in_f32: Binary, in_s32: Binary) -> None:
-    @op(kind, types=_PAIR, results=[NUMBERS])
+def _broadcast_batch(node: Op, position: int) -> bool:
+    operand, rank = node.inputs[position], max(t.rank for t in node.inputs)
+    leads = position == 0 or node.inputs[0].rank < rank
+    return operand.rank == rank and (leads or operand.shape[0] != 1)
+
+
+_binary = partial(Traits, "elementwise", "binary", batched=_broadcast_batch)
+
+
+def _arithmetic(kind: str, in_f32: Binary, in_s32: Binary, traits: Traits) -> None:
+    @op(kind, traits, types=_PAIR, results=[NUMBERS])
     def arithmetic(a: Array, b: Array, *, auto_broadcast: Broadcast = "numpy", node: Op) -> Array:
         has_s32 = any(t.dtype is DType.s32 for t in (*node.inputs, *node.outputs))
         if has_s32 and node.outputs[0].dtype.is_integer and _common_type(a, b) is DType.s32:
@@ -57,19 +69,35 @@ def _arithmetic(kind: str, in_f32: Binary, in_s32: Binary) -> None:
         return in_f32(*_align(a, b, auto_broadcast, DType.f32))
 
 
-_arithmetic("Add", lax.add, integers.add)
-_arithmetic("Subtract", lax.sub, integers.subtract)
-_arithmetic("Multiply", lax.mul, integers.multiply)
-_arithmetic("Divide", exact_quotient, integers.divide)
-_arithmetic("Maximum", maximum, lax.max)
-_arithmetic("Minimum", minimum, lax.min)
+_EXTREME = _binary(roles=["term"], commutative=True)
+_arithmetic("Add", lax.add, integers.add, _binary(roles=["term"], commutative=True, cancels=False))
 _arithmetic(
-    "SquaredDifference", lambda a, b: lax.integer_pow(a - b, 2), integers.squared_difference
+    "Subtract", lax.sub, integers.subtract, _binary(roles=["term", "subtrahend"], cancels=False)
+)
+_arithmetic(
+    "Multiply",
+    lax.mul,
+    integers.multiply,
+    _binary(roles=["factor"], commutative=True, cancels=False),
+)
+_arithmetic(
+    "Divide", exact_quotient, integers.divide, _binary(roles=["factor", "divisor"], cancels=False)
+)
+_arithmetic("Maximum", maximum, lax.max, _EXTREME)
+_arithmetic("Minimum", minimum, lax.min, _EXTREME)
+_arithmetic(
+    "SquaredDifference",
+    lambda a, b: lax.integer_pow(a - b, 2),
+    integers.squared_difference,
+    _binary(
+        roles=["compared"], commutative=True, cancels=False, gives=lambda node, size: size * size
+    ),
 )
 
 
 @op(
     "GreaterEqual",
+    _binary(roles=["compared"], gives=gives_size(0.7)),
     types=_PAIR,
     results=[(DType.boolean, *NUMBERS)],
     default_results=lambda node: [DType.boolean],
@@ -78,8 +106,14 @@ def greater_equal(a: Array, b: Array, *, auto_broadcast: Broadcast = "numpy") ->
     return lax.ge(*_align(a, b, auto_broadcast, _common_type(a, b)))
 
 
+def _select_batch(node: Op, position: int) -> bool:
+    operand, result = node.inputs[position], node.outputs[0]
+    return operand.rank == result.rank and (operand.shape[0] != 1 or operand.size == result.size)
+
+
 @op(
     "Select",
+    Traits("elementwise", roles=["condition", "term"], batched=_select_batch),
     types={"cond": (DType.boolean, DType.u8, DType.s8), **_PAIR},
     results=[NUMBERS],
     default_results=lambda node: [node.inputs[1].dtype],
@@ -94,12 +128,17 @@ def select_op(cond: Array, a: Array, b: Array, *, auto_broadcast: Broadcast = "n
     return select(cond if cond.dtype == bool else cond != 0, a, b)
 
 
-@op("BiasAdd")
+@op("BiasAdd", Traits("local", "binary", roles=["term"], batched=_broadcast_batch, cancels=False))
 def bias_add(x: Array, bias: Array, *, data_format: DataFormat = "NXC") -> Array:
     return x + along_axis("bias", bias, x.shape, channel_axis(x.ndim, data_format))
 
 
-@op("BiasAddBackward")
+@op(
+    "BiasAddBackward",
+    Traits(
+        "reduces", gradient_of="BiasAdd", roles=["gradient"], terms=shrinkage, growth=sum_growth
+    ),
+)
 def bias_add_backward(dy: Array, *, data_format: DataFormat = "NXC") -> Array:
     channel = channel_axis(dy.ndim, data_format)
     return sum_over(dy, [axis for axis in range(dy.ndim) if axis != channel]).ravel()
@@ -112,14 +151,34 @@ def _aligned_slope(slope: Array, x: Array, data_format: DataFormat, per_channel:
     return lax.broadcast_to_rank(slope, x.ndim)
 
 
-@op("PReLU")
+@op(
+    "PReLU",
+    Traits(
+        "local",
+        roles=["data", "slope"],
+        batched=first_two_inputs,
+        cancels=False,
+        wants=wants_the_same,
+        sign="kept",
+    ),
+)
 def prelu(
     x: Array, slope: Array, *, data_format: DataFormat = "NXC", per_channel_broadcast: bool = True
 ) -> Array:
     return select(x > 0, x, x * _aligned_slope(slope, x, data_format, per_channel_broadcast))
 
 
-@op("PReLUBackward", default_results=lambda node: [t.dtype for t in node.inputs[:2]])
+@op(
+    "PReLUBackward",
+    Traits(
+        "reduces",
+        gradient_of="PReLU",
+        roles=["data", "slope", "gradient"],
+        batched=lambda node, position: node.inputs[position].shape == node.inputs[0].shape,
+        terms=shrinkage,
+    ),
+    default_results=lambda node: [t.dtype for t in node.inputs[:2]],
+)
 def prelu_backward(
     x: Array, slope: Array, dy: Array, *, data_format: DataFormat = "NXC"
 ) -> tuple[Array, Array]:

@@ -4,19 +4,27 @@ A ConvTranspose is the adjoint of the Convolution whose weights have I and O exc
 `IOX` and `XOI` weights are that Convolution's `OIX` and `XIO` weights as they stand.
 """
 
-import functools
 import math
+from functools import partial, reduce
 from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgraph.graph import FpMath, GraphError, Op, Shape
+from jaxgraph.graph import FpMath, GraphError, Op, Shape, Tensor
 from jaxgraph.ops.adjoint import adjoint
-from jaxgraph.ops.attributes import Attribute, Ints, along_axis, channel_axis, spatial_axes
+from jaxgraph.ops.attributes import (
+    Attribute,
+    Ints,
+    along_axis,
+    channel_axis,
+    channels,
+    spatial_axes,
+)
 from jaxgraph.ops.numerics import product_precision
 from jaxgraph.ops.registry import INDICES, op
-from jaxgraph.ops.windows import WINDOW_ATTRS, Window, gradient_shape, spatial_shape
+from jaxgraph.ops.traits import Traits, channels_last
+from jaxgraph.ops.windows import WINDOW_ATTRS, Window, gradient_shape, spatial_shape, taps_inside
 
 _SHARED = WINDOW_ATTRS | {"dilations": Attribute(Ints, required=True), "groups": Attribute(int, 1)}
 _DIRECT = _SHARED | {"weights_format": Attribute(Literal["XIO", "OIX"], "XIO")}
@@ -40,10 +48,10 @@ def dimension_numbers(node: Op) -> lax.ConvDimensionNumbers:
     return lax.ConvDimensionNumbers(data_axes, _weight_axes(node), data_axes)
 
 
-def _with_sizes(node: Op, batch: int, channels: int, spatial: Shape) -> Shape:
+def _with_sizes(node: Op, batch: int, depth: int, spatial: Shape) -> Shape:
     if node.attrs["data_format"] == "NCX":
-        return (batch, channels, *spatial)
-    return (batch, *spatial, channels)
+        return (batch, depth, *spatial)
+    return (batch, *spatial, depth)
 
 
 def _formats(node: Op) -> str:
@@ -112,7 +120,7 @@ def _depthwise(x: Array, weights: Array, window: Window, axes: range, channel: i
         view * along_axis("weights", weights[:, n], x.shape, channel)
         for n, view in enumerate(_all_taps(x, window, axes))
     )
-    return functools.reduce(lax.add, products)
+    return reduce(lax.add, products)
 
 
 def _add_bias(y: Array, bias: Array | None, node: Op) -> Array:
@@ -121,7 +129,53 @@ def _add_bias(y: Array, bias: Array | None, node: Op) -> Array:
     return y + along_axis("bias", bias, y.shape, channel_axis(y.ndim, node.attrs["data_format"]))
 
 
-@op("Convolution", attrs=_DIRECT)
+def _flops(node: Op, large: Tensor, small: Tensor) -> int:
+    """As benchdnn counts: taps that land in the padding are free, and so is the bias."""
+    channel_pairs: int = channels(large, node) * channels(small, node) // node.attrs["groups"]
+    return 2 * large.shape[0] * channel_pairs * taps_inside(node, large.shape, small.shape)
+
+
+def _gathering_flops(node: Op) -> int:
+    return _flops(node, large=node.inputs[0], small=node.outputs[0])
+
+
+def _spreading_flops(node: Op) -> int:
+    return _flops(node, large=node.outputs[0], small=node.inputs[0])
+
+
+def _weights_per_channel(node: Op) -> int:
+    return node.inputs[1].size // channels(node.outputs[0], node)
+
+
+def _pixels(node: Op) -> int:
+    return min(image.size // channels(image, node) for image in node.inputs[:2])
+
+
+def _no_input(node: Op, position: int) -> bool:
+    return False
+
+
+_on_images = partial(Traits, "product", terms=_weights_per_channel)
+_weights_gradient = partial(
+    Traits,
+    "product",
+    roles=["data", "gradient", "shape"],
+    batched=_no_input,
+    shape_attribute="weights_shape",
+    terms=_pixels,
+)
+
+
+@op(
+    "Convolution",
+    _on_images(
+        "convolution",
+        roles=["data", "weights", "bias"],
+        order=channels_last,
+        flops=_gathering_flops,
+    ),
+    attrs=_DIRECT,
+)
 def convolution(
     x: Array, weights: Array, bias: Array | None = None, *, node: Op, fpmath: FpMath
 ) -> Array:
@@ -130,6 +184,14 @@ def convolution(
 
 @op(
     "ConvolutionBackwardData",
+    _on_images(
+        "convolution",
+        gradient_of="Convolution",
+        roles=["gradient", "weights", "shape"],
+        batched=_no_input,
+        shape_attribute="dst_shape",
+        flops=_spreading_flops,
+    ),
     types=_SHAPE_INPUT,
     attrs=_DIRECT | {"dst_shape": _UNSET, "output_padding": _UNSET},
 )
@@ -139,35 +201,67 @@ def convolution_backward_data(
     return adjoint(lambda x: _convolve(x, weights, node, fpmath), gradient_shape(node), dy)
 
 
-@op("ConvolutionBackwardWeights", types=_SHAPE_INPUT, attrs=_DIRECT | {"weights_shape": _UNSET})
+@op(
+    "ConvolutionBackwardWeights",
+    _weights_gradient(
+        "convolution",
+        gradient_of="Convolution",
+        flops=lambda node: _flops(node, large=node.inputs[0], small=node.inputs[1]),
+    ),
+    types=_SHAPE_INPUT,
+    attrs=_DIRECT | {"weights_shape": _UNSET},
+)
 def convolution_backward_weights(
     x: Array, dy: Array, shape: Array | None = None, *, node: Op, fpmath: FpMath
 ) -> Array:
     return adjoint(lambda weights: _convolve(x, weights, node, fpmath), gradient_shape(node), dy)
 
 
-@op("ConvTranspose", attrs=_TRANSPOSED | {"output_padding": _UNSET})
+@op(
+    "ConvTranspose",
+    _on_images(
+        "convtranspose",
+        roles=["data", "weights", "bias"],
+        order=channels_last,
+        flops=_spreading_flops,
+    ),
+    attrs=_TRANSPOSED | {"output_padding": _UNSET},
+)
 def conv_transpose(
     x: Array, weights: Array, bias: Array | None = None, *, node: Op, fpmath: FpMath
 ) -> Array:
     sizes = Window.of(node).spread(spatial_shape(node, x.shape))
     depth, filters = (weights.shape[axis] for axis in _weight_axes(node)[:2])
-    channels = x.shape[channel_axis(x.ndim, node.attrs["data_format"])]
-    if channels != depth or node.attrs["groups"] < 1:
+    given = channels(node.inputs[0], node)
+    if given != depth or node.attrs["groups"] < 1:
         raise GraphError(
-            f"the data has {channels} channels, and the weights expect {depth}", hint=_formats(node)
+            f"the data has {given} channels, and the weights expect {depth}", hint=_formats(node)
         )
     shape = _with_sizes(node, x.shape[0], filters * node.attrs["groups"], sizes)
     return _add_bias(adjoint(lambda y: _convolve(y, weights, node, fpmath), shape, x), bias, node)
 
 
-@op("ConvTransposeBackwardData", attrs=_TRANSPOSED)
+@op(
+    "ConvTransposeBackwardData",
+    _on_images(
+        "convtranspose",
+        gradient_of="ConvTranspose",
+        roles=["gradient", "weights"],
+        flops=_gathering_flops,
+    ),
+    attrs=_TRANSPOSED,
+)
 def conv_transpose_backward_data(dy: Array, weights: Array, *, node: Op, fpmath: FpMath) -> Array:
     return _convolve(dy, weights, node, fpmath)
 
 
 @op(
     "ConvTransposeBackwardWeights",
+    _weights_gradient(
+        "convtranspose",
+        gradient_of="ConvTranspose",
+        flops=lambda node: _flops(node, large=node.inputs[1], small=node.inputs[0]),
+    ),
     types=_SHAPE_INPUT,
     attrs=_TRANSPOSED | {"weights_shape": _UNSET},
 )

@@ -7,6 +7,8 @@ from jax import Array, lax
 from jaxgraph.graph import DType, GraphError, Op
 from jaxgraph.ops.numerics import select
 from jaxgraph.ops.registry import FLOATS, op
+from jaxgraph.ops.sizes import wants_the_same
+from jaxgraph.ops.traits import Traits
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (np.uint32(0x9E3779B9), np.uint32(0xBB67AE85))
@@ -48,6 +50,14 @@ def _random_words(count: int, seed: Array, offset: Array) -> Array:
 
 @op(
     "Dropout",
+    Traits(
+        "local",
+        roles=["data", "seed", "seed", "probability"],
+        f32_parameters=True,
+        cancels=False,
+        wants=wants_the_same,
+        sign="kept",
+    ),
     types={"seed": [DType.s64], "offset": [DType.s64]},
     results=[FLOATS, (DType.u8, DType.boolean)],
 )

@@ -1,5 +1,6 @@
 """Interpolate and its transpose. Source positions are worked out on the host, in integers."""
 
+import math
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +11,8 @@ from jaxgraph.graph import GraphError, Op, Shape
 from jaxgraph.ops.adjoint import adjoint
 from jaxgraph.ops.attributes import Attribute, DataFormat, Floats, Ints, spatial_axes
 from jaxgraph.ops.registry import INDICES, op
+from jaxgraph.ops.sizes import wants_the_same
+from jaxgraph.ops.traits import Traits, first_two_inputs
 
 MAX_SIZE = 2**24  # along an axis, whose table of sources is worked out whole
 
@@ -76,7 +79,12 @@ def _weighted(x: Array, axis: int, inputs: NDArray[np.int32], weights: NDArray[A
     return taken if (weights == 1).all() else taken * lax.expand_dims(weights, others)
 
 
-@op("Interpolate", types={"sizes_input": INDICES}, attrs=_ATTRS)
+@op(
+    "Interpolate",
+    Traits("local", "interpolate", roles=["data", "shape"], wants=wants_the_same, sign="kept"),
+    types={"sizes_input": INDICES},
+    attrs=_ATTRS,
+)
 def interpolate(x: Array, sizes_input: Array | None = None, *, node: Op) -> Array:
     axes = spatial_axes(x.ndim, node.attrs["data_format"])
     sizes = _output_sizes(node, tuple(x.shape[axis] for axis in axes))
@@ -87,7 +95,25 @@ def interpolate(x: Array, sizes_input: Array | None = None, *, node: Op) -> Arra
     return x
 
 
-@op("InterpolateBackward", types={"sizes_input": INDICES}, attrs=_ATTRS)
+def _readers_per_source(node: Op) -> int:
+    """Each output of the forward op reads up to two sources along each spatial axis."""
+    x, dy = node.inputs[:2]
+    return math.ceil(dy.size / x.size) << (x.rank - 2)
+
+
+@op(
+    "InterpolateBackward",
+    Traits(
+        "reduces",
+        "interpolate",
+        gradient_of="Interpolate",
+        roles=["data", "gradient", "shape"],
+        batched=first_two_inputs,
+        terms=_readers_per_source,
+    ),
+    types={"sizes_input": INDICES},
+    attrs=_ATTRS,
+)
 def interpolate_backward(
     x: Array, dy: Array, sizes_input: Array | None = None, *, node: Op
 ) -> Array:

@@ -12,6 +12,7 @@ from jaxgraph.graph import DType, FpMath, GraphError, Op
 from jaxgraph.ops.attributes import Attribute, expect_broadcast
 from jaxgraph.ops.numerics import as_f32, isolate_product, product_precision
 from jaxgraph.ops.registry import op
+from jaxgraph.ops.traits import Traits, row_major
 
 # Every mode permits an f32 accumulator, so that is what all of them get.
 AccumulationMode = Literal["strict", "relaxed", "any", "f32", "f16", "s32"]
@@ -22,7 +23,29 @@ _NARROW, _NARROW_DEPTH, _ANY_DEPTH = 8, 4096, 1 << 18
 _PIECES = range(512, 127, -1)
 
 
-@op("MatMul", widens=False, attrs={"accumulation_mode": Attribute(AccumulationMode, "strict")})
+def _depth(node: Op) -> int:
+    a = node.inputs[0]
+    return a.shape[-2 if node.attrs["transpose_a"] and a.rank > 1 else -1]
+
+
+def _batched(node: Op, position: int) -> bool:
+    return position == 0 or (position == 1 and node.inputs[1].rank == node.inputs[0].rank > 2)
+
+
+@op(
+    "MatMul",
+    Traits(
+        "product",
+        "matmul",
+        roles=["data", "weights", "bias"],
+        order=row_major,
+        batched=_batched,
+        flops=lambda node: 2 * node.outputs[0].size * _depth(node),
+        terms=_depth,
+    ),
+    widens=False,
+    attrs={"accumulation_mode": Attribute(AccumulationMode, "strict")},
+)
 def matmul(
     a: Array,
     b: Array,

@@ -1,14 +1,19 @@
 """Ops that move or index elements without computing on them. They take every type."""
 
 import math
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgraph.graph import DType, GraphError, Op
+from jaxgraph.graph import DType, GraphError, Op, Order, Tensor
 from jaxgraph.ops.attributes import Ints, resolve_axis
 from jaxgraph.ops.registry import ANY, op
+from jaxgraph.ops.sizes import wants_the_same
+from jaxgraph.ops.traits import Orders, Traits, no_arithmetic
+
+MOVES = Traits("moves", cheap=True, flops=no_arithmetic, wants=wants_the_same, sign="kept")
 
 
 def _check_one_type(node: Op) -> None:
@@ -18,7 +23,13 @@ def _check_one_type(node: Op) -> None:
         raise GraphError("s64 cannot be converted to or from another type")
 
 
-@op("Concat", types={"inputs": ANY}, results=[ANY], widens=False)
+@op(
+    "Concat",
+    Traits("local", roles=["term"], batched=lambda node, position: True, flops=no_arithmetic),
+    types={"inputs": ANY},
+    results=[ANY],
+    widens=False,
+)
 def concat(*inputs: Array, axis: int, node: Op) -> Array:
     axis = resolve_axis(axis, node.inputs[0].rank)
     if len({t.dtype for t in node.inputs}) > 1:
@@ -29,7 +40,7 @@ def concat(*inputs: Array, axis: int, node: Op) -> Array:
     return jnp.concatenate(inputs, axis)
 
 
-@op("StaticReshape", types={"x": ANY}, results=[ANY], widens=False)
+@op("StaticReshape", MOVES, types={"x": ANY}, results=[ANY], widens=False)
 def reshape(x: Array, *, shape: Ints, special_zero: bool, node: Op) -> Array:
     _check_one_type(node)
     source = node.inputs[0]
@@ -48,17 +59,34 @@ def reshape(x: Array, *, shape: Ints, special_zero: bool, node: Op) -> Array:
     return x.reshape((*sizes, *x.shape[source.rank :]))
 
 
-@op("StaticTranspose", types={"x": ANY}, results=[ANY], widens=False)
+def _permutation(node: Op) -> list[int]:
+    rank = node.inputs[0].rank
+    order = node.attrs["order"] or range(rank)[::-1]
+    return [resolve_axis(axis, rank, "order entry") for axis in order]
+
+
+def _order_in_place(node: Op, result: Tensor, orders: Orders) -> Order:
+    """The result's memory order in which no element has to move."""
+    axes = _permutation(node)
+    return tuple(axes.index(axis) for axis in orders[node.inputs[0].id])
+
+
+@op(
+    "StaticTranspose",
+    replace(MOVES, permutes=True, order=_order_in_place),
+    types={"x": ANY},
+    results=[ANY],
+    widens=False,
+)
 def transpose(x: Array, *, order: Ints, node: Op) -> Array:
     _check_one_type(node)
-    rank = node.inputs[0].rank
-    axes = [resolve_axis(axis, rank, "order entry") for axis in order or range(rank)[::-1]]
+    rank, axes = node.inputs[0].rank, _permutation(node)
     if sorted(axes) != list(range(rank)):
         raise GraphError(f"order {list(order)} must name each of the {rank} axes once")
     return lax.transpose(x, (*axes, *range(rank, x.ndim)))
 
 
-@op("Reorder", types={"x": ANY}, results=[ANY], widens=False)
+@op("Reorder", MOVES, types={"x": ANY}, results=[ANY], widens=False)
 def reorder(x: Array, *, node: Op) -> Array:
     """Only the output's strides differ, and those are the compiler's business."""
     _check_one_type(node)
@@ -67,6 +95,7 @@ def reorder(x: Array, *, node: Op) -> Array:
 
 @op(
     "GenIndex",
+    Traits("local", cheap=True, flops=no_arithmetic),
     types={"x": ANY},
     results=[(DType.s32,)],
     default_results=lambda node: [DType.s32],

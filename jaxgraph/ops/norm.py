@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from jax import Array, lax
 
@@ -10,6 +11,7 @@ from jaxgraph.ops.attributes import (
     DataFormat,
     along_axis,
     channel_axis,
+    channels,
     expect_broadcast,
     expect_shape,
     resolve_axis,
@@ -17,6 +19,7 @@ from jaxgraph.ops.attributes import (
 from jaxgraph.ops.numerics import rounded_operand, select
 from jaxgraph.ops.reduction import mean_over, sum_over, sum_to_shape
 from jaxgraph.ops.registry import op
+from jaxgraph.ops.traits import Traits, first_two_inputs
 
 
 def _with_f32_results(count: Callable[[Op], int]) -> Callable[[Op], Sequence[DType]]:
@@ -73,7 +76,27 @@ def _over_trailing(name: str, parameter: Array, x: Array, axes: range) -> Array:
     return lax.broadcast_to_rank(parameter, x.ndim)
 
 
-@op("LayerNorm", default_results=_WITH_STATISTICS)
+def _row_length(node: Op) -> int:
+    return math.prod(node.inputs[0].shape[node.attrs["begin_norm_axis"] :])
+
+
+def _row_or_column_length(node: Op) -> int:
+    return max(_row_length(node), node.inputs[0].size // _row_length(node))
+
+
+def _batched_with_statistics(node: Op, position: int) -> bool:
+    return position <= 3 and node.inputs[position].shape[0] == node.inputs[0].shape[0]
+
+
+_row_norm = partial(Traits, "reduces", normalizes="rows", terms=_row_length)
+_channel_norm = partial(Traits, normalizes="channels", f32_parameters=True)
+
+
+@op(
+    "LayerNorm",
+    _row_norm(roles=["data", "gain", "shift"], f32_parameters=True),
+    default_results=_WITH_STATISTICS,
+)
 def layer_norm(
     x: Array,
     gamma: Array | None = None,
@@ -95,6 +118,13 @@ def layer_norm(
 
 @op(
     "LayerNormBackward",
+    _row_norm(
+        gradient_of="LayerNorm",
+        roles=["data", "gradient", "mean", "variance", "gain", "shift"],
+        batched=_batched_with_statistics,
+        f32_parameters=True,
+        terms=_row_or_column_length,
+    ),
     default_results=_with_f32_results(lambda node: 2 * node.attrs["use_affine"]),
 )
 def layer_norm_backward(
@@ -126,7 +156,7 @@ def layer_norm_backward(
     ]
 
 
-@op("RMSNorm")
+@op("RMSNorm", _row_norm(roles=["data", "gain"]))
 def rms_norm(
     x: Array, gamma: Array | None = None, *, begin_norm_axis: int = -1, epsilon: float = 1e-5
 ) -> Array:
@@ -135,7 +165,16 @@ def rms_norm(
     return y if gamma is None else y * _over_trailing("gamma", gamma, x, axes)
 
 
-@op("GroupNorm", default_results=_WITH_STATISTICS)
+def _group_length(node: Op) -> int:
+    groups: int = node.attrs["groups"]
+    return math.prod(node.inputs[0].shape[1:]) // groups
+
+
+@op(
+    "GroupNorm",
+    _channel_norm("reduces", roles=["data", "gain", "shift"], terms=_group_length),
+    default_results=_WITH_STATISTICS,
+)
 def group_norm(
     x: Array,
     gamma: Array | None = None,
@@ -149,10 +188,10 @@ def group_norm(
 ) -> list[Array]:
     _check_affine(use_affine, gamma, beta)
     channel = channel_axis(x.ndim, data_format)
-    batch, channels = x.shape[0], x.shape[channel]
-    if not 1 <= groups <= channels or channels % groups:
-        raise GraphError(f"{channels} channels do not divide into {groups} groups")
-    group_size = channels // groups
+    batch, depth = x.shape[0], x.shape[channel]
+    if not 1 <= groups <= depth or depth % groups:
+        raise GraphError(f"{depth} channels do not divide into {groups} groups")
+    group_size = depth // groups
     spatial = [axis for axis in range(1, x.ndim) if axis != channel]
 
     def group_mean(values: Array) -> Array:
@@ -198,7 +237,10 @@ def _batch_axes(x: Array, data_format: DataFormat) -> tuple[int, list[int]]:
     return channel, [axis for axis in range(x.ndim) if axis != channel]
 
 
-@op("BatchNormInference")
+@op(
+    "BatchNormInference",
+    _channel_norm("local", "batch_norm", roles=["data", "gain", "shift", "mean", "variance"]),
+)
 def batch_norm(
     x: Array,
     gamma: Array | None,
@@ -217,7 +259,20 @@ def batch_norm(
     return y if beta is None else y + along_axis("beta", beta, x.shape, channel)
 
 
-@op("BatchNormForwardTraining", default_results=_with_f32_results(lambda node: 4))
+def _channel_length(node: Op) -> int:
+    return node.inputs[0].size // channels(node.inputs[0], node)
+
+
+@op(
+    "BatchNormForwardTraining",
+    _channel_norm(
+        "reduces",
+        "batch_norm",
+        roles=["data", "mean", "variance", "gain", "shift"],
+        terms=_channel_length,
+    ),
+    default_results=_with_f32_results(lambda node: 4),
+)
 def batch_norm_training(
     x: Array,
     mean: Array,
@@ -247,6 +302,14 @@ def batch_norm_training(
 
 @op(
     "BatchNormTrainingBackward",
+    _channel_norm(
+        "reduces",
+        "batch_norm",
+        gradient_of="BatchNormForwardTraining",
+        roles=["data", "gradient", "mean", "variance", "gain"],
+        batched=first_two_inputs,
+        terms=_channel_length,
+    ),
     default_results=_with_f32_results(lambda node: 2 * (len(node.inputs) > 4)),
 )
 def batch_norm_backward(

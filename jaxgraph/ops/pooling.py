@@ -16,6 +16,8 @@ from jaxgraph.ops.attributes import Attribute, Ints, expect_shape, spatial_axes
 from jaxgraph.ops.numerics import exact_quotient, maximum, select
 from jaxgraph.ops.reduction import sum_over
 from jaxgraph.ops.registry import INDICES, op
+from jaxgraph.ops.sizes import wants_the_same
+from jaxgraph.ops.traits import Traits, channels_last, first_two_inputs
 from jaxgraph.ops.windows import WINDOW_ATTRS, Window, gradient_shape, spatial_shape
 
 MAX_DILATED_TAPS = 256  # per axis; each is traced on its own
@@ -71,14 +73,25 @@ def _maximum_or_minus_inf(x: Array, node: Op) -> Array:
     return _window_maximum(x, window, axes) if x.size else lax.full(shape, -np.inf, np.float32)
 
 
-@op("MaxPool", attrs=_MAX | _ROUNDING)
+def _taps(node: Op) -> int:
+    taps: int = math.prod(node.attrs["kernel"])
+    return taps
+
+
+_pooling = functools.partial(
+    Traits, "reduces", "pooling", order=channels_last, wants=wants_the_same, sign="kept"
+)
+_gradient = functools.partial(Traits, "reduces", "pooling", batched=first_two_inputs, terms=_taps)
+
+
+@op("MaxPool", _pooling(terms=lambda node: 1), attrs=_MAX | _ROUNDING)
 def max_pool(x: Array, *, node: Op) -> Array:
     y = _maximum_or_minus_inf(x, node)
     lowest = float(ml_dtypes.finfo(node.outputs[0].dtype.numpy).min)  # where oneDNN starts from
     return select(y == -np.inf, lowest, y)
 
 
-@op("MaxPoolBackward", attrs=_MAX)
+@op("MaxPoolBackward", _gradient(gradient_of="MaxPool", roles=["data", "gradient"]), attrs=_MAX)
 def max_pool_backward(x: Array, dy: Array, *, node: Op) -> Array:
     y, pull_back = jax.vjp(lambda x: _maximum_or_minus_inf(x, node), x)
     expect_shape("dy", dy.shape, y.shape)
@@ -163,13 +176,16 @@ def _averaged(sums: Array, node: Op, x_shape: Shape) -> Array:
     return exact_quotient(sums, _divisors(node, x_shape, sums.shape))
 
 
-@op("AvgPool", attrs=_AVERAGE | _ROUNDING)
+@op("AvgPool", _pooling(terms=_taps), attrs=_AVERAGE | _ROUNDING)
 def avg_pool(x: Array, *, node: Op) -> Array:
     return _averaged(_pooled_sums(x, node), node, x.shape)
 
 
 @op(
-    "AvgPoolBackward", types={"shape": INDICES}, attrs=_AVERAGE | {"src_shape": Attribute(Ints, ())}
+    "AvgPoolBackward",
+    _gradient(gradient_of="AvgPool", roles=["gradient", "shape"], shape_attribute="src_shape"),
+    types={"shape": INDICES},
+    attrs=_AVERAGE | {"src_shape": Attribute(Ints, ())},
 )
 def avg_pool_backward(dy: Array, shape: Array | None = None, *, node: Op) -> Array:
     x_shape = gradient_shape(node)

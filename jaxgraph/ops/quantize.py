@@ -1,15 +1,21 @@
 """Quantization and casts."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 from jax import Array, lax
 
 from jaxgraph.graph import DType, GraphError, Op, Shape
 from jaxgraph.ops.attributes import Floats, Ints, along_axis, expect_shape, resolve_axis
+from jaxgraph.ops.movement import MOVES
 from jaxgraph.ops.numerics import as_f32, exact_quotient, round_to
 from jaxgraph.ops.registry import FLOATS, NUMBERS, op
+from jaxgraph.ops.sizes import Goal, wants_the_sign
+from jaxgraph.ops.traits import Traits
 
 Granularity = Literal["per_tensor", "per_channel"]
 
@@ -55,7 +61,48 @@ def _dequantize(q: Array, scale: Array, zero_point: Array | None) -> Array:
     return as_f32(q) * scale if zero_point is None else (as_f32(q) - zero_point) * scale
 
 
-@op("Quantize", results=[_QUANTIZED], default_results=lambda node: [DType.u8])
+def usual_scale(node: Op) -> float:
+    """Of an op whose scales are attributes."""
+    return float(np.median(np.abs(node.attrs["scales"]))) or 1.0
+
+
+def usual_zero_point(node: Op) -> int:
+    return int(np.median(node.attrs.get("zps") or 0))
+
+
+def room(dtype: DType, zero_point: float = 0) -> float:
+    """The root mean square, in steps, that uses a quantized type well and rarely saturates it."""
+    if dtype.is_float:
+        return 8.0
+    limits = ml_dtypes.iinfo(dtype.numpy)
+    near, far = sorted([abs(zero_point - limits.min), abs(limits.max - zero_point)])
+    return float(min(near if 4 * near > far else far, 255) / 3)
+
+
+def _wants_to_fit(node: Op, result: Goal) -> Goal:
+    steps = room(node.outputs[0].dtype, usual_zero_point(node))
+    return Goal(usual_scale(node) * steps, result.sign)
+
+
+def _quantized_size(node: Op, size: float) -> float:
+    return min(size / usual_scale(node), 3 * room(node.outputs[0].dtype, usual_zero_point(node)))
+
+
+def _batched_with_groups(node: Op, position: int) -> bool:
+    return position == 0 or node.inputs[position].rank == node.inputs[0].rank > 2
+
+
+_conversion = partial(Traits, "local", cancels=False, wants=wants_the_sign, sign="kept")
+_quantizer = partial(_conversion, converts="quantize")
+_dequantizer = partial(_conversion, converts="dequantize", cheap=True)
+
+
+@op(
+    "Quantize",
+    _quantizer(inverse="Dequantize", wants=_wants_to_fit, gives=_quantized_size),
+    results=[_QUANTIZED],
+    default_results=lambda node: [DType.u8],
+)
 def quantize(
     x: Array, *, scales: Floats, zps: Ints = (), qtype: Granularity = "per_tensor", axis: int = 1
 ) -> Array:
@@ -64,7 +111,12 @@ def quantize(
     return _quantize(x, *_static(scales, zps, x.shape, qtype, axis))
 
 
-@op("Dequantize", types={"q": (*_QUANTIZED, DType.s32)}, default_results=lambda node: [DType.f32])
+@op(
+    "Dequantize",
+    _dequantizer(inverse="Quantize", gives=lambda node, size: size * usual_scale(node)),
+    types={"q": (*_QUANTIZED, DType.s32)},
+    default_results=lambda node: [DType.f32],
+)
 def dequantize(
     q: Array, *, scales: Floats, zps: Ints = (), qtype: Granularity = "per_tensor", axis: int = 1
 ) -> Array:
@@ -73,6 +125,7 @@ def dequantize(
 
 @op(
     "DynamicQuantize",
+    _quantizer(inverse="DynamicDequantize", roles=["data", "scale", "zero_point"]),
     types={"zps": _ZERO_POINTS},
     results=[_QUANTIZED],
     default_results=lambda node: [DType.u8],
@@ -91,6 +144,11 @@ def dynamic_quantize(
 
 @op(
     "DynamicDequantize",
+    _dequantizer(
+        inverse="DynamicQuantize",
+        roles=["data", "scale", "zero_point"],
+        batched=_batched_with_groups,
+    ),
     types={"q": _QUANTIZED, "zps": (*_ZERO_POINTS, *FLOATS)},
     default_results=lambda node: [node.inputs[1].dtype],
 )
@@ -128,7 +186,13 @@ def _spread_groups(name: str, values: Array, shape: Shape, group_shape: Ints) ->
     return lax.broadcast_in_dim(as_f32(values), split, placed).reshape(shape)
 
 
-@op("TypeCast", types={"x": NUMBERS}, results=[NUMBERS], default_results=lambda node: [DType.f32])
+@op(
+    "TypeCast",
+    replace(MOVES, converts="cast"),
+    types={"x": NUMBERS},
+    results=[NUMBERS],
+    default_results=lambda node: [DType.f32],
+)
 def type_cast(x: Array, *, node: Op) -> Array:
     target = node.outputs[0].dtype
     return round_to(as_f32(x), target) if target in (DType.bf16, DType.f16) else x

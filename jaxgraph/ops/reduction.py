@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgraph.graph import GraphError, Shape
+from jaxgraph.graph import GraphError, Op, Shape
 from jaxgraph.ops.attributes import Ints, resolve_axis
 from jaxgraph.ops.numerics import exact_quotient, isolate_high_rank, select
 from jaxgraph.ops.registry import INDICES, op
+from jaxgraph.ops.sizes import wants_the_sign
+from jaxgraph.ops.traits import Traits
 
 Reduction = Callable[[Array, Sequence[int]], Array]
 
@@ -43,8 +46,20 @@ def _propagating_nan(reduce: Reduction) -> Reduction:
     return lambda x, axes: select(_any_over(lax.ne(x, x), axes), np.nan, reduce(x, axes))
 
 
-def _register(kind: str, reduce: Reduction) -> None:
-    @op(kind, types={"axes_input": INDICES})
+def shrinkage(node: Op) -> int:
+    """How many elements of the first input there are to each of the last output."""
+    return node.inputs[0].size // node.outputs[-1].size
+
+
+def sum_growth(count: int, one_signed: bool) -> float:
+    return count if one_signed else math.sqrt(count)
+
+
+_reduction = partial(Traits, "reduces", "reduction", roles=["data", "shape"], terms=shrinkage)
+
+
+def _register(kind: str, reduce: Reduction, traits: Traits) -> None:
+    @op(kind, traits, types={"axes_input": INDICES})
     def reduction(
         x: Array, axes_input: Array | None = None, *, axes: Ints = (), keep_dims: bool = False
     ) -> Array:
@@ -62,10 +77,24 @@ def _register(kind: str, reduce: Reduction) -> None:
         return result if keep_dims else lax.squeeze(result, resolved)
 
 
-_register("ReduceSum", sum_over)
-_register("ReduceMean", mean_over)
-_register("ReduceProd", _keeping_dims(lax.reduce_prod))
-_register("ReduceMax", _propagating_nan(fast_max_over))
-_register("ReduceMin", _propagating_nan(_fast_min_over))
-_register("ReduceL1", lambda x, axes: sum_over(lax.abs(x), axes))
-_register("ReduceL2", lambda x, axes: lax.sqrt(sum_over(x * x, axes)))
+_register("ReduceSum", sum_over, _reduction(growth=sum_growth))
+_register(
+    "ReduceMean",
+    mean_over,
+    _reduction(growth=lambda count, one_signed: sum_growth(count, one_signed) / count),
+)
+_register(
+    "ReduceProd", _keeping_dims(lax.reduce_prod), _reduction(roles=["multiplicands", "shape"])
+)
+_register("ReduceMax", _propagating_nan(fast_max_over), _reduction(wants=wants_the_sign))
+_register("ReduceMin", _propagating_nan(_fast_min_over), _reduction(wants=wants_the_sign))
+_register(
+    "ReduceL1",
+    lambda x, axes: sum_over(lax.abs(x), axes),
+    _reduction(growth=lambda count, one_signed: count),
+)
+_register(
+    "ReduceL2",
+    lambda x, axes: lax.sqrt(sum_over(x * x, axes)),
+    _reduction(growth=lambda count, one_signed: math.sqrt(count)),
+)

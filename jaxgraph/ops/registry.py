@@ -6,15 +6,16 @@ import inspect
 import math
 import reprlib
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import jax
 
-from jaxgraph.graph import Attr, DType, FpMath, GraphError, Op
+from jaxgraph.graph import Attr, DType, FpMath, GraphError, Op, Tensor
 from jaxgraph.graph.errors import suggest
 from jaxgraph.ops.attributes import Attribute
 from jaxgraph.ops.numerics import isolate_high_rank, narrow, widen
+from jaxgraph.ops.traits import Role, Traits
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 DTypes = Collection[DType]
@@ -25,6 +26,7 @@ ANY: DTypes = tuple(DType)
 INDICES: DTypes = (DType.s32, DType.s64)
 
 _CONTEXT = ("node", "fpmath")  # keyword parameters that are not attributes
+_UNKNOWN = Traits()
 
 
 def like_first_input(node: Op) -> Sequence[DType]:
@@ -45,6 +47,7 @@ class OpDef:
     default_results: Callable[[Op], Sequence[DType]]
     widens: bool
     keywords: Collection[str]
+    traits: Traits
 
     def complete(self, given: Mapping[str, Any]) -> dict[str, Attr]:
         """The given attributes checked and in canonical form, with the defaults filled in."""
@@ -94,12 +97,14 @@ OPS: dict[str, OpDef] = {}
 
 def op(
     kind: str,
+    traits: Traits = _UNKNOWN,
     *,
     types: Mapping[str, DTypes] | None = None,
     results: Sequence[DTypes] = (FLOATS,),
     default_results: Callable[[Op], Sequence[DType]] = like_first_input,
     attrs: Mapping[str, Attribute] | None = None,
     widens: bool = True,
+    built_in: bool = True,
 ) -> Callable[[Function], Function]:
     """Register a JAX function as an op kind.
 
@@ -109,11 +114,13 @@ def op(
     which a graph may use the first few. They are converted to the graph's output types.
 
     Args:
+        traits: What the compiler, the checks and the reports may assume of it.
         types: The types that an input takes, by parameter name. Unlisted ones take floats.
         results: The types that each output may have.
         default_results: The outputs that the builder gives an op unless told otherwise.
         attrs: Further attributes, which the function reads from `node`.
         widens: Whether float inputs arrive as f32.
+        built_in: False for a user's kind, whose code may differ from one process to the next.
     """
 
     def register(function: Function) -> Function:
@@ -135,6 +142,7 @@ def op(
             default_results=default_results,
             widens=widens,
             keywords=[p.name for p in keywords],
+            traits=replace(traits, built_in=built_in),
         )
         return function
 
@@ -153,6 +161,35 @@ def definition(kind: str) -> OpDef:
     if kind not in OPS:
         raise GraphError(f"unknown op kind {reprlib.repr(kind)}", hint=suggest(kind, OPS))
     return OPS[kind]
+
+
+def traits_of(op: Op | str) -> Traits:
+    """Those of an op or a kind. Nothing is assumed of a kind that is not registered."""
+    spec = OPS.get(op if isinstance(op, str) else op.kind)
+    return spec.traits if spec else _UNKNOWN
+
+
+def inputs_with_role(op: Op, *roles: Role) -> list[Tensor]:
+    traits = traits_of(op)
+    return [tensor for position, tensor in enumerate(op.inputs) if traits.role(position) in roles]
+
+
+def flops(op: Op) -> int:
+    """Two for each multiply-add of a product; one for each element of any other arithmetic.
+
+    They are counted from the op's definition, so that every algorithm gets the same credit.
+    """
+    return traits_of(op).flops(op)
+
+
+def reduction_length(op: Op) -> int:
+    """How many terms go into one result. At least 1, also for an op that sums nothing."""
+    if not op.inputs or not (op.inputs[0].rank and op.inputs[0].size and op.outputs[0].size):
+        return 1
+    traits = traits_of(op)
+    if traits.terms:
+        return max(traits.terms(op), 1)
+    return max(op.inputs[0].shape) if traits.may_reduce or traits.product else 1  # along any axis
 
 
 def lower_op(op: Op, operands: Sequence[jax.Array], fpmath: FpMath) -> list[jax.Array]:

@@ -1,5 +1,7 @@
 """SoftMax and LogSoftmax, forward and backward."""
 
+import math
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -9,9 +11,13 @@ from jaxgraph.graph import Op
 from jaxgraph.ops.attributes import Attribute, expect_shape, resolve_axis
 from jaxgraph.ops.numerics import rounded_operand, select
 from jaxgraph.ops.reduction import fast_max_over, sum_over
-from jaxgraph.ops.registry import op
+from jaxgraph.ops.registry import op, reduction_length
+from jaxgraph.ops.sizes import Goal, wants_size
+from jaxgraph.ops.traits import Traits, first_two_inputs
 
 Mode = Literal["none", "inf_as_zero"]
+
+_LOGITS, _PEAKED_LOGITS = 1.5, 6.0  # root mean squares
 
 
 def _shifted(x: Array, axis: int, mode: Mode) -> tuple[Array, Array, Array, Array]:
@@ -31,27 +37,50 @@ def _shifted(x: Array, axis: int, mode: Mode) -> tuple[Array, Array, Array, Arra
     return maximum, shifted, weights, total
 
 
-@op("SoftMax")
+def _row_length(node: Op) -> int:
+    axis: int = node.attrs["axis"]
+    return node.inputs[0].shape[axis]
+
+
+def _wants_logits(node: Op, result: Goal) -> Goal:
+    """Flat probabilities would all round to zero under a coarse Quantize."""
+    coarse = result.rms is not None and result.rms * _row_length(node) > 200
+    return Goal(_PEAKED_LOGITS if coarse else _LOGITS)
+
+
+def _probability_size(node: Op, size: float) -> float:
+    count, peaked = reduction_length(node), size > _PEAKED_LOGITS / 2
+    return min(0.7 / math.sqrt(count), 1.0 if peaked else 3 / count)
+
+
+_softmax = partial(Traits, "reduces", "softmax", terms=_row_length)
+_gradient = partial(_softmax, roles=["gradient", "result"], batched=first_two_inputs)
+
+
+@op(
+    "SoftMax",
+    _softmax(cancels=False, wants=_wants_logits, gives=_probability_size, sign="non_negative"),
+)
 def softmax(x: Array, *, axis: int = 1, mode: Mode = "none", node: Op) -> list[Array]:
     maximum, _, weights, total = _shifted(x, resolve_axis(axis, x.ndim), mode)
     y = weights * (1 / total)
     return [y, maximum + lax.log(total)] if len(node.outputs) > 1 else [y]
 
 
-@op("LogSoftmax", attrs={"mode": Attribute(Mode)})
+@op("LogSoftmax", _softmax(wants=wants_size(_LOGITS)), attrs={"mode": Attribute(Mode)})
 def log_softmax(x: Array, *, axis: int = -1, node: Op) -> Array:
     """oneDNN has no `mode` here, so it has no default that `save` would write."""
     _, shifted, _, total = _shifted(x, resolve_axis(axis, x.ndim), node.attrs.get("mode", "none"))
     return shifted - lax.log(total)
 
 
-@op("SoftMaxBackward")
+@op("SoftMaxBackward", _gradient(gradient_of="SoftMax"))
 def softmax_backward(dy: Array, y: Array, *, axis: int = 1) -> Array:
     expect_shape("y", y.shape, dy.shape)
     return y * (dy - sum_over(dy * y, [resolve_axis(axis, y.ndim)]))
 
 
-@op("LogSoftmaxBackward")
+@op("LogSoftmaxBackward", _gradient(gradient_of="LogSoftmax", wants=wants_size(_LOGITS)))
 def log_softmax_backward(dy: Array, y: Array, *, axis: int = -1) -> Array:
     expect_shape("y", y.shape, dy.shape)
     return dy - lax.exp(y) * sum_over(dy, [resolve_axis(axis, y.ndim)])

@@ -5,6 +5,7 @@ The gradients are spelled out because autodiff picks other values than oneDNN at
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +15,16 @@ from jaxgraph.graph import GraphError, Op
 from jaxgraph.ops.attributes import Attribute, expect_shape
 from jaxgraph.ops.numerics import exact_quotient, round_even, select
 from jaxgraph.ops.registry import OPS, Function, op
+from jaxgraph.ops.sizes import (
+    Goal,
+    Wants,
+    gives_size,
+    gives_times,
+    wants_nonzero,
+    wants_size,
+    wants_the_same,
+)
+from jaxgraph.ops.traits import Traits, first_two_inputs
 
 GeluMode = Literal["gelu_erf", "gelu_tanh"]
 
@@ -21,39 +32,106 @@ _GELU_SCALE = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
 
 
-def _plain(kind: str, function: Callable[[Array], Array]) -> None:
-    op(kind)(lambda x: function(x))
+def _wants_the_bend(node: Op, result: Goal) -> Goal:
+    """For a function that is linear for large operands, and bends within a few units of zero."""
+    return Goal(min(result.rms or 2.0, 4.0), result.sign)
 
 
-_plain("Abs", lax.abs)
-_plain("Exp", lax.exp)
-_plain("Log", lax.log)
-_plain("Reciprocal", lambda x: exact_quotient(np.float32(1), x))
-_plain("Round", round_even)
-_plain("Sigmoid", lax.logistic)
-_plain("Sqrt", lax.sqrt)
-_plain("Square", lambda x: x * x)
-_plain("Tanh", lax.tanh)
+def _wants_positive(node: Op, result: Goal) -> Goal:
+    return Goal(None, "positive")
 
 
-@op("ReLU")
+def _wants_for_log(node: Op, result: Goal) -> Goal:
+    return Goal(None if result.sign == "any" else 3.0, "positive")
+
+
+_unary = partial(Traits, "elementwise", "unary")
+_GATE = _unary(wants=_wants_the_bend, gives=gives_times(0.7))
+
+
+def _plain(kind: str, function: Callable[[Array], Array], traits: Traits) -> None:
+    op(kind, traits)(lambda x: function(x))
+
+
+_plain("Abs", lax.abs, _unary(wants=_wants_the_bend, sign="non_negative"))
+_plain(
+    "Exp",
+    lax.exp,
+    _unary(
+        cancels=False,
+        wants=wants_size(1.0),
+        gives=lambda node, size: math.exp(min(size, 2.0) ** 2),
+        sign="non_negative",
+        saturates=True,
+    ),
+)
+_plain("Log", lax.log, _unary(wants=_wants_for_log, gives=gives_size(1.0)))
+_plain(
+    "Reciprocal",
+    lambda x: exact_quotient(np.float32(1), x),
+    _unary(cancels=False, wants=wants_nonzero, gives=lambda node, size: 1 / size),
+)
+_plain("Round", round_even, _unary(wants=wants_size(8.0)))
+_plain(
+    "Sigmoid",
+    lax.logistic,
+    _unary(wants=wants_size(1.5), gives=gives_size(0.6), sign="non_negative", saturates=True),
+)
+_plain(
+    "Sqrt",
+    lax.sqrt,
+    _unary(
+        cancels=False,
+        wants=_wants_positive,
+        gives=lambda node, size: math.sqrt(size),
+        sign="non_negative",
+    ),
+)
+_plain(
+    "Square",
+    lambda x: x * x,
+    _unary(
+        cancels=False,
+        gives=lambda node, size: 1.7 * size * size,
+        sign="non_negative",
+        saturates=True,
+    ),
+)
+_plain("Tanh", lax.tanh, _unary(wants=wants_size(1.0), gives=gives_size(0.7), saturates=True))
+
+
+def _wants_for_relu(node: Op, result: Goal) -> Goal:
+    return Goal(result.rms, "any" if result.sign == "any" else "positive")
+
+
+@op("ReLU", _unary(wants=_wants_for_relu, gives=gives_times(0.7), sign="non_negative"))
 def relu(x: Array) -> Array:
     return select(x <= 0, 0.0, x)  # lax.max can lose a NaN; see numerics.maximum
 
 
-@op("Clamp")
+def _wants_the_bounds(node: Op, result: Goal) -> Goal:
+    bounds = [abs(node.attrs[name]) for name in ("min", "max") if 0 < abs(node.attrs[name]) < 1e4]
+    return Goal(min(0.7 * max(bounds, default=1.0), result.rms or math.inf), result.sign)
+
+
+def _clamped_size(node: Op, size: float) -> float:
+    bound: float = max(abs(node.attrs["min"]), abs(node.attrs["max"]))
+    return min(size, bound)
+
+
+@op("Clamp", _unary(wants=_wants_the_bounds, gives=_clamped_size))
 def clamp(x: Array, *, min: float, max: float) -> Array:
     x = select(x < min, min, x)
     return select(x > max, max, x)
 
 
-@op("Elu")
+@op("Elu", _unary(wants=_wants_the_bend))
 def elu(x: Array, *, alpha: float) -> Array:
     # The unused branch must stay finite, or it turns the gradient into NaN.
     return select(x > 0, x, alpha * lax.expm1(select(x > 0, 0.0, x)))
 
 
-@op("GELU")
+@op("GELU", _GATE)
 def gelu(x: Array, *, mode: GeluMode = "gelu_erf") -> Array:
     return x * _gelu_gate(x, mode)
 
@@ -65,22 +143,30 @@ def _gelu_gate(x: Array, mode: GeluMode) -> Array:
     return lax.logistic(x * (2 * _GELU_SCALE + 2 * _GELU_SCALE * _GELU_CUBIC * (x * x)))
 
 
-@op("HardSigmoid")
+@op(
+    "HardSigmoid",
+    _unary(
+        wants=lambda node, result: Goal(0.4 / (abs(node.attrs["alpha"]) or 1.0)),
+        gives=gives_size(0.6),
+        sign="non_negative",
+        saturates=True,
+    ),
+)
 def hard_sigmoid(x: Array, *, alpha: float, beta: float) -> Array:
     return clamp(alpha * x + beta, min=0, max=1)
 
 
-@op("HardSwish")
+@op("HardSwish", _GATE)
 def hard_swish(x: Array) -> Array:
     return x * hard_sigmoid(x, alpha=1 / 6, beta=0.5)
 
 
-@op("LeakyReLU")
+@op("LeakyReLU", _unary(cancels=False, wants=wants_the_same, sign="kept"))
 def leaky_relu(x: Array, *, alpha: float) -> Array:
     return select(x > 0, x, alpha * x)
 
 
-@op("Mish")
+@op("Mish", _GATE)
 def mish(x: Array) -> Array:
     return x * _mish_gate(x)
 
@@ -92,7 +178,7 @@ def _mish_gate(x: Array) -> Array:
     return n / (n + 2)
 
 
-@op("Pow", attrs={"beta": Attribute(float)})
+@op("Pow", _unary(wants=_wants_positive, saturates=True), attrs={"beta": Attribute(float)})
 def power(x: Array, exponent: Array | None = None, *, node: Op) -> Array:
     """Files of oneDNN 0.x give the exponent as a tensor."""
     if (exponent is None) == ("beta" not in node.attrs):
@@ -103,7 +189,7 @@ def power(x: Array, exponent: Array | None = None, *, node: Op) -> Array:
     return lax.integer_pow(x, int(beta)) if beta in (1, 2, 3) else lax.pow(x, np.float32(beta))
 
 
-@op("SoftPlus")
+@op("SoftPlus", _unary(wants=_wants_the_bend))
 def soft_plus(x: Array, *, beta: float = 1.0) -> Array:
     if beta == 0:
         raise GraphError("beta must not be 0")
@@ -114,14 +200,20 @@ def soft_plus(x: Array, *, beta: float = 1.0) -> Array:
 
 
 def _backward(
-    forward: str, *, use_dst: bool = False, gated: bool = False
+    forward: str, *, use_dst: bool = False, gated: bool = False, wants: Wants | None = None
 ) -> Callable[[Function], Function]:
     """Register dx = dy * slope(x, **attrs), with the attributes of the forward kind."""
 
     def register(slope: Function) -> Function:
         attrs = dict(OPS[forward].attrs) | ({"use_dst": Attribute(bool, True)} if use_dst else {})
+        traits = _unary(
+            gradient_of=forward,
+            roles=["data", "gradient"],
+            batched=first_two_inputs,
+            wants=wants or OPS[forward].traits.wants,
+        )
 
-        @op(f"{forward}Backward", attrs=attrs)
+        @op(f"{forward}Backward", traits, attrs=attrs)
         def backward(x: Array, dy: Array, *, node: Op) -> Array:
             expect_shape("dy", dy.shape, x.shape)
             factor: Array = slope(x, **node.attrs)
@@ -175,7 +267,7 @@ def _mish_slope(x: Array) -> Array:
     return gate + x * lax.logistic(x) * (1 - gate * gate)
 
 
-@_backward("ReLU", use_dst=True)
+@_backward("ReLU", use_dst=True, wants=wants_size(None))  # both signs, so that the gate shows
 def _relu_slope(x: Array, **_: Any) -> Array:
     return x > 0
 

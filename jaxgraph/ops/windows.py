@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxgraph.graph import GraphError, Op, Shape
 from jaxgraph.graph.limits import MAX_DIM
 from jaxgraph.ops.attributes import Attribute, DataFormat, Ints, spatial_axes
+from jaxgraph.ops.registry import traits_of
 
 WINDOW_ATTRS = {
     "strides": Attribute(Ints, required=True),
@@ -18,14 +19,6 @@ WINDOW_ATTRS = {
     "pads_end": Attribute(Ints, required=True),
     "auto_pad": Attribute(Literal["None", "VALID", "SAME_UPPER", "SAME_LOWER"], "None"),
     "data_format": Attribute(DataFormat, "NXC"),
-}
-
-# The attribute that gives the shape of a gradient, for the kinds whose inputs do not.
-SHAPE_ATTRIBUTE = {
-    "ConvolutionBackwardData": "dst_shape",
-    "ConvolutionBackwardWeights": "weights_shape",
-    "ConvTransposeBackwardWeights": "weights_shape",
-    "AvgPoolBackward": "src_shape",
 }
 
 
@@ -141,10 +134,26 @@ def spatial_shape(op: Op, shape: Shape) -> Shape:
 
 def gradient_shape(op: Op) -> Shape:
     """The full shape of a backward op's result, from its attribute."""
-    name, rank = SHAPE_ATTRIBUTE[op.kind], op.inputs[0].rank
+    name, rank = traits_of(op).shape_attribute, op.inputs[0].rank
     if not op.attrs[name]:
         raise GraphError("the output's shape is unknown", hint=f"declare it, or set {name}")
     return _per_axis(name, op.attrs[name], rank, minimum=0)
+
+
+def taps_inside(op: Op, large: Shape, small: Shape) -> int:
+    """How many pairs of window position and kernel tap miss the padding of one image."""
+    window, total = Window.of(op), 1
+    sides = spatial_shape(op, large), spatial_shape(op, small)
+    geometry = window.kernel, window.strides, window.dilations, window.pads_begin
+    for size, positions, kernel, stride, dilation, pad in zip(*sides, *geometry, strict=True):
+        inside = 0
+        for tap in range(kernel):
+            offset = tap * dilation - pad
+            first = max(0, -(offset // stride))
+            last = min(positions - 1, (size - 1 - offset) // stride)
+            inside += max(0, last - first + 1)
+        total *= inside
+    return total
 
 
 def _large_side(op: Op) -> Shape:

@@ -149,7 +149,7 @@ def test_an_op_that_mixes_samples_is_refused_by_name(kind, mix):
 )
 def test_a_users_op_is_judged_by_what_it_does(function, mixes, monkeypatch):
     monkeypatch.setitem(OPS, "Mine", None), monkeypatch.delitem(OPS, "Mine")
-    jaxgraph.ops.op("Mine")(function)
+    jaxgraph.ops.registry.op("Mine", built_in=False)(function)
     b = Builder()
     b.op("Mine", b.input("x", [4, 6]))
     if mixes:

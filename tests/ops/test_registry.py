@@ -7,7 +7,8 @@ import pytest
 from jaxgraph import compiler
 from jaxgraph.frontend import Builder
 from jaxgraph.graph import GraphError
-from jaxgraph.ops import OPS, op
+from jaxgraph.ops import OPS
+from jaxgraph.ops.registry import op
 
 
 @pytest.fixture
@@ -57,7 +58,7 @@ def table_row(spec):
 def test_the_documented_table_is_in_step():
     text = (Path(__file__).parents[2] / "docs/ops.md").read_text(encoding="utf-8")
     documented = text.partition("## Kinds")[2].partition("\n## ")[0]
-    specs = [s for _, s in sorted(OPS.items()) if s.function.__module__.startswith("jaxgraph.")]
+    specs = [s for _, s in sorted(OPS.items()) if s.traits.built_in]
     rows = [line for line in documented.splitlines() if line.startswith("| ")]
     assert rows[1:] == [table_row(spec) for spec in specs]
     choices = {c for spec in specs for a in spec.attrs.values() for c in a.choices}

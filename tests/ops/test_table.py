@@ -10,9 +10,7 @@ from jaxgraph.driver.check import check
 from jaxgraph.graph import serialize
 from jaxgraph.ops import OPS
 
-BUILT_IN = {
-    kind: spec for kind, spec in OPS.items() if spec.function.__module__.startswith("jaxgraph.")
-}
+BUILT_IN = {kind: spec for kind, spec in OPS.items() if spec.traits.built_in}
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
