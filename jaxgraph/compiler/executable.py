@@ -10,13 +10,12 @@ import jax
 from jaxgraph.compiler import artefacts, buffers, events, traces
 from jaxgraph.compiler.arguments import Results
 from jaxgraph.compiler.constants import Constants
-from jaxgraph.compiler.extensions import rewritten
+from jaxgraph.compiler.extensions import optimized
 from jaxgraph.compiler.options import Options, find_device
 from jaxgraph.compiler.partition import Partition, make_partitions
 from jaxgraph.compiler.plan import make_plan
 from jaxgraph.compiler.transfers import Copies, deliver, find_transfers, moved
 from jaxgraph.graph import DType, Graph
-from jaxgraph.graph.logarithms import with_direct_logarithms
 from jaxgraph.ops import storage
 
 _CODE_BYTES_PER_STEP = 256 << 10  # an estimate, for the cache's bound
@@ -26,8 +25,8 @@ class Executable:
     def __init__(self, graph: Graph, constants: Constants, options: Options, declared: bool):
         start, disk = time.perf_counter(), options.disk
         traces.note_signature()
-        self.graph = graph = with_direct_logarithms(rewritten(graph, options))
-        self.device = find_device(options.engine)
+        graph, options = optimized(graph, constants.given, options)
+        self.graph, self.device = graph, find_device(options.engine)
         self.plan = make_plan(graph, constants.given, options, declared)
         self.partitions = make_partitions(self.plan, options)
         codes = {step.code for step in (*self.plan.folded, *self.plan.steps) if step.code}

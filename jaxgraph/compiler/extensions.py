@@ -1,31 +1,40 @@
-"""Apply a user's rules to a graph that is being compiled."""
+"""Apply a user's rules, and the built-in passes, to a graph that is being compiled."""
 
+from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 
 from jaxgraph.compiler.options import Options
-from jaxgraph.frontend.rules import Implementation, Rewrite
+from jaxgraph.frontend.rules import Implementation
 from jaxgraph.graph import Graph
 from jaxgraph.graph.errors import blame
 from jaxgraph.kernels.step import Step
+from jaxgraph.passes.context import Context
+from jaxgraph.passes.pipeline import optimize, run_passes, users_passes
+
+
+def optimized(graph: Graph, constants: Collection[int], options: Options) -> tuple[Graph, Options]:
+    """The graph after all the passes, and the options with a placement for each of its ops."""
+    context = _context(options, constants)
+    graph = optimize(graph, context)
+    return graph, replace(options, place=context.placements(graph)) if options.place else options
 
 
 def rewritten(graph: Graph, options: Options) -> Graph:
-    """Each rewrite makes one pass, in the order given."""
-    with blame(source=graph.source):
-        for rule in options.rules:
-            if isinstance(rule, Rewrite):
-                graph = rule.apply(graph, _partition_ends(graph, options))
-    return graph
+    """The graph after the user's rewrites alone."""
+    context = _context(options)
+    return run_passes(graph, users_passes(context), context)
 
 
 def implemented(graph: Graph, options: Options) -> list[Step]:
     """A step for each match of an implementation. Of two that overlap, the first one wins."""
+    context = _context(options)
     steps: list[Step] = []
     taken: set[int] = set()
     with blame(source=graph.source):
-        for rule in (each for each in options.rules if isinstance(each, Implementation)):
+        for rule in (each for each in context.rules if isinstance(each, Implementation)):
             barriers = set(graph.tensors) if options.policy == "debug" else set()
-            for match in rule.find(graph, barriers | _partition_ends(graph, options)):
+            for match in rule.find(graph, barriers | context.partition_ends(graph)):
                 if taken.isdisjoint(op_ids := {op.id for op in match.ops}):
                     taken |= op_ids
                     lower, key = partial(rule.lower, match), f"{rule.name}{match.ops}"
@@ -35,12 +44,5 @@ def implemented(graph: Graph, options: Options) -> list[Step]:
     return steps
 
 
-def _partition_ends(graph: Graph, options: Options) -> set[int]:
-    """The cuts, and the tensors that pass between ops with different placements."""
-    place = options.place
-    crossing = (
-        tensor_id
-        for tensor_id, op in graph.producers.items()
-        if any(place.get(reader.id) != place.get(op.id) for reader in graph.consumers[tensor_id])
-    )
-    return {*options.cuts, *crossing}
+def _context(options: Options, constants: Collection[int] = ()) -> Context:
+    return Context(constants, options.cuts, options.place, options.rules)

@@ -9,8 +9,9 @@ from jaxgraph.compiler import forks
 from jaxgraph.compiler.arguments import Arguments, Results, accept, at_shapes, output_names, renamed
 from jaxgraph.compiler.plan import trace, xla_steps
 from jaxgraph.graph import Graph, Tensor
-from jaxgraph.graph.logarithms import with_direct_logarithms
 from jaxgraph.ops import storage
+from jaxgraph.passes.context import Context
+from jaxgraph.passes.pipeline import optimize
 
 
 def to_jax(graph: Graph) -> Callable[[Arguments], Results]:
@@ -26,7 +27,7 @@ def to_jax(graph: Graph) -> Callable[[Arguments], Results]:
 
         def compute(arrays: Results) -> Results:
             values = {i: jnp.asarray(array) for i, array in arrays.items()}
-            trace(xla_steps(with_direct_logarithms(shaped)), values)
+            trace(xla_steps(optimize(shaped, Context())), values)
             return {t.id: storage.from_storage(values[t.id], t.dtype) for t in graph.outputs}
 
         if shardings := _explicit_shardings(arrays.values(), shaped.outputs):

@@ -49,19 +49,24 @@ def describe(event: Event) -> EventInfo:
         engine=engine_name(partition.device).removesuffix(":0"),
         partition_id=partition.id,
         kind=partition_kind(graph.ops),
-        ops=tuple(
-            OpInfo(
-                op.name or f"{op.kind}_{op.id}",
-                op.attrs.get("data_format", ""),
-                op.attrs.get("weights_format", ""),
-            )
-            for op in graph.ops
-        ),
+        ops=_written_ops(graph.ops),
         inputs=graph.inputs,
         outputs=graph.outputs,
         fpmath=partition.fpmath,
         impl=implementation([partition]),
     )
+
+
+def _written_ops(ops: Sequence[Op]) -> tuple[OpInfo, ...]:
+    """The user's ops whose work `ops` do, once each."""
+    found: dict[int, OpInfo] = {}
+    for op in ops:
+        for origin in op.stands_for:
+            attrs = op.attrs if op.kind == origin.kind else {}
+            if attrs or origin.id not in found:
+                formats = attrs.get("data_format", ""), attrs.get("weights_format", "")
+                found[origin.id] = OpInfo(origin.name or f"{origin.kind}_{origin.id}", *formats)
+    return tuple(found.values())
 
 
 def _describe_transfer(transfer: Transfer, ms: float) -> EventInfo:

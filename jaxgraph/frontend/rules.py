@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ import jax
 from jaxgraph.frontend.builder import Builder, Value
 from jaxgraph.frontend.patterns import Match, Pat, matches
 from jaxgraph.graph import Graph, GraphError, Op, Tensor
+from jaxgraph.graph.editing import fresh_ids, passed_on, spliced
 from jaxgraph.graph.subgraphs import upstream
 from jaxgraph.ops import storage
 from jaxgraph.ops.numerics import narrow
@@ -58,21 +58,19 @@ class Rewrite(Rule):
 
         No match reaches across a tensor in `barriers`.
         """
-        tensor_ids = itertools.count(max(graph.tensors) + 1)
-        op_ids = itertools.count(max(op.id for op in graph.ops) + 1)
+        roots = [op for op in graph.ops if op.kind == self.pattern.kind]
+        if not roots:
+            return graph
+        op_ids, tensor_ids = fresh_ids(graph)
         replacements: dict[int, list[Op]] = {}
-        for op in graph.ops:
+        for op in roots:
             for match in matches(self.pattern, op, graph):
                 if any(t.id in barriers for inner in match.ops[:-1] for t in inner.outputs):
                     continue
                 if new := self._replacement(match, tensor_ids, op_ids):
                     replacements[op.id] = new
                     break
-        if not replacements:
-            return graph
-        ops = tuple(new for op in graph.ops for new in replacements.get(op.id, [op]))
-        # An input that is no longer read stays, so that callers need not know of the rewrite.
-        return replace(upstream(replace(graph, ops=ops), graph.outputs), inputs=graph.inputs)
+        return spliced(graph, replacements)
 
     def _replacement(
         self, match: Match, tensor_ids: Iterator[int], op_ids: Iterator[int]
@@ -96,6 +94,7 @@ class Rewrite(Rule):
             return tuple(known[t.id] for t in tensors)
 
         built = upstream(builder.build(*ends), [value.tensor for value in ends]).ops
+        origins = passed_on([root, *match.ops], self.name)
         return [
             replace(
                 op,
@@ -103,6 +102,7 @@ class Rewrite(Rule):
                 inputs=translated(op.inputs),
                 outputs=translated(op.outputs),
                 name=f"{self.name}_{op.name}",
+                origins=origins,
             )
             for op in built
         ]

@@ -4,14 +4,13 @@ e^-90 is flushed to zero, though -90 is an ordinary number. So the Log of a Soft
 Exp is taken from that op's own input. The compiler and the reference both read a graph this way.
 """
 
-import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from jaxgraph.graph.dtypes import DType
+from jaxgraph.graph.editing import fresh_ids, passed_on, spliced
 from jaxgraph.graph.model import Graph, Op
-from jaxgraph.graph.subgraphs import upstream
 
 # The op that gives the logarithm of each kind's result, with the attributes that it adds.
 _LOGARITHMS: Mapping[str, tuple[str, Mapping[str, Any]]] = {
@@ -25,15 +24,12 @@ _FINE_TYPES = (DType.f32, DType.bf16, DType.f16)  # whose rounding a fused progr
 
 def with_direct_logarithms(graph: Graph) -> Graph:
     """`graph` itself, if it has no such Log."""
-    chains = {op.id: chain for op in graph.ops if op.kind == "Log" and (chain := _chain(graph, op))}
-    if not chains:
+    logs = [(op, chain) for op in graph.ops if op.kind == "Log" and (chain := _chain(graph, op))]
+    if not logs:
         return graph
-    tensor_ids = itertools.count(max(graph.tensors) + 1)
-    op_ids = itertools.count(max(op.id for op in graph.ops) + 1)
-    ops: list[Op] = []
-    for op in graph.ops:
-        ops += _logarithm(op, chains[op.id], tensor_ids, op_ids) if op.id in chains else [op]
-    return replace(upstream(replace(graph, ops=tuple(ops)), graph.outputs), inputs=graph.inputs)
+    op_ids, tensor_ids = fresh_ids(graph)
+    replacements = {log.id: _logarithm(log, chain, tensor_ids, op_ids) for log, chain in logs}
+    return spliced(graph, replacements)
 
 
 def _chain(graph: Graph, log: Op) -> list[Op]:
@@ -56,8 +52,10 @@ def _logarithm(
     """The chain again, on logarithms. Its last op takes the place of `log`."""
     kind, attrs = _LOGARITHMS[chain[0].kind]
     ops, inputs = [], chain[0].inputs
-    for op in [replace(chain[0], kind=kind, attrs={**chain[0].attrs, **attrs}), *chain[1:]]:
+    first = replace(chain[0], kind=kind, attrs={**chain[0].attrs, **attrs})
+    for op, source in zip([first, *chain[1:]], chain, strict=True):
+        origins = passed_on([log, source], "direct_logarithms")
         result = replace(op.outputs[0], id=next(tensor_ids), dtype=DType.f32, name="")
-        ops.append(replace(op, id=next(op_ids), inputs=inputs, outputs=(result,)))
+        ops.append(replace(op, id=next(op_ids), inputs=inputs, outputs=(result,), origins=origins))
         inputs = (result,)
     return [*ops[:-1], replace(ops[-1], id=log.id, name=log.name, outputs=log.outputs)]

@@ -102,6 +102,16 @@ class _FrozenDict(dict[str, Any]):
 
 
 @dataclass(frozen=True)
+class Origin:
+    """An op as the graph's author wrote it."""
+
+    id: int
+    kind: str
+    name: str
+    passes: tuple[str, ...] = ()  # those that have replaced it since, in order
+
+
+@dataclass(frozen=True)
 class Op:
     """One operation. In a loaded graph `attrs` holds every attribute, defaults included."""
 
@@ -111,9 +121,15 @@ class Op:
     outputs: tuple[Tensor, ...]
     attrs: Mapping[str, Any] = field(default_factory=dict, hash=False)
     name: str = ""
+    origins: tuple[Origin, ...] = field(default=(), compare=False)  # set by passes; never saved
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "attrs", _FrozenDict(self.attrs))
+
+    @property
+    def stands_for(self) -> tuple[Origin, ...]:
+        """The author's ops whose work this one does. The first is the one whose place it has."""
+        return self.origins or (Origin(self.id, self.kind, self.name),)
 
 
 @dataclass(frozen=True)
@@ -134,6 +150,7 @@ class Graph:
     fpmath: FpMath = FpMath()
     source: str = field(default="", compare=False)  # the file or case name, for messages
     wildcards: int = field(default=0, compare=False)  # how many were dropped on load
+    original: Graph | None = field(default=None, compare=False)  # set by passes; never saved
 
     def __repr__(self) -> str:
         lines = [f"Graph {self.source}".strip() + self.signature]
@@ -143,6 +160,11 @@ class Graph:
         if len(self.ops) > _MOST_OPS_SHOWN:
             lines.append(f"  ... and {len(self.ops) - _MOST_OPS_SHOWN} more ops")
         return "\n".join(lines)
+
+    @property
+    def as_written(self) -> Graph:
+        """This graph before any pass."""
+        return self.original or self
 
     @property
     def signature(self) -> str:

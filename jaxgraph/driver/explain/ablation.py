@@ -9,6 +9,7 @@ from jaxgraph.driver.explain.fusion import Fusion
 from jaxgraph.driver.timing import Budget, Ratio, Run, measure, ratio
 from jaxgraph.driver.variants import Contender
 from jaxgraph.graph import Graph, GraphError, Tensor
+from jaxgraph.passes.sharing import is_shared
 from jaxgraph.reference import Array
 
 
@@ -22,8 +23,15 @@ class Ablation:
 
 
 def choose_edges(fusion: Fusion, given: Graph, wanted: bool | Collection[int]) -> list[Tensor]:
-    """A cut names a tensor of the `given` graph, so one that a rewrite made is left out."""
-    edges = {t.id: t for t in fusion.fused_edges() if given.consumers.get(t.id)}
+    """A cut names a tensor of the `given` graph, so one that a rewrite made is left out.
+
+    So is a shared one: a cut there would undo the sharing, as well as the fusion.
+    """
+    edges = {
+        t.id: t
+        for t in fusion.fused_edges()
+        if given.consumers.get(t.id) and not is_shared(fusion.graph.producers[t.id])
+    }
     if isinstance(wanted, bool):
         return list(edges.values()) if wanted else []
     if stray := [i for i in wanted if i not in edges]:

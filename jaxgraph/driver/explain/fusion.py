@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -71,8 +72,17 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Rewritten:
+    """An op of the user's that a pass replaced, or left with no reader."""
+
+    op: Op
+    passes: tuple[str, ...]
+    op_ids: tuple[int, ...]  # the ops that do its work now, if anything needs it
+
+
+@dataclass(frozen=True)
 class Fusion:
-    graph: Graph
+    graph: Graph  # after the passes
     partitions: tuple[Part, ...]
     kernels: tuple[Kernel, ...]
     buffers: tuple[Buffer, ...]
@@ -89,6 +99,22 @@ class Fusion:
     @cached_property
     def ops(self) -> Mapping[int, Op]:
         return {op.id: op for op in self.graph.ops}
+
+    @cached_property
+    def rewritten(self) -> tuple[Rewritten, ...]:
+        """With the ops of `graph` that no pass touched, these are all that the user wrote."""
+        written = self.graph.as_written.ops
+        heirs: dict[int, list[int]] = defaultdict(list)
+        passes: dict[int, dict[str, None]] = defaultdict(dict)
+        for op in self.graph.ops:
+            for origin in op.stands_for:
+                heirs[origin.id].append(op.id)
+                passes[origin.id] |= dict.fromkeys(origin.passes)
+        return tuple(
+            Rewritten(op, tuple(passes[op.id]), tuple(heirs[op.id]))
+            for op in written
+            if passes[op.id] or not heirs[op.id]
+        )
 
     @cached_property
     def homes(self) -> Mapping[int, tuple[Kernel, ...]]:

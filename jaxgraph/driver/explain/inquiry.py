@@ -40,9 +40,6 @@ class Inquiry:
         self._contenders = variants.compile_all(graph, self._arrays, self._settings, CaseResult(""))
         self._fused = self._contenders["fused"]
         self.executable = self._fused.bound.executable
-        kept = set(self.executable.graph.ops)
-        if replaced := [f"{op.id} {op.kind}" for op in graph.ops if op not in kept]:
-            self._notes.append(f"rewrites replaced these ops: {', '.join(replaced)}")
 
     def explain(
         self,

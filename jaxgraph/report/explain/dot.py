@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 import shutil
 import subprocess
@@ -11,7 +10,9 @@ from pathlib import Path
 
 from jaxgraph.driver.explain.explanation import Explanation
 from jaxgraph.driver.explain.fusion import Kernel
+from jaxgraph.driver.explain.reading import UNUSED
 from jaxgraph.graph import GraphError, Op, Tensor
+from jaxgraph.graph.editing import fresh_ids
 from jaxgraph.graph.files import write_atomically
 from jaxgraph.report.explain import words
 from jaxgraph.report.explain.parameters import parameters
@@ -65,7 +66,7 @@ class _Drawing:
             if kernels
         }
         self._devices = {i: part.device for part in self._fusion.partitions for i in part.op_ids}
-        free_ids = itertools.count(max(self._fusion.ops, default=-1) + 1)
+        free_ids = fresh_ids(graph)[0]
         self._inputs = {t.id: next(free_ids) for t in graph.inputs}
         self._outputs = {t.id: next(free_ids) for t in graph.outputs}
         self._sources = self._inputs | {i: op.id for i, op in graph.producers.items()}
@@ -84,8 +85,10 @@ class _Drawing:
             yield f"subgraph cluster_{kernel.number} {{"
             yield from _indented(self._cluster(kernel))
             yield "}"
-        for op_id, why in self._fusion.removed.items():
-            yield self._op(self._fusion.ops[op_id], [("Removed", why.partition(":")[0])], "dashed")
+        removed = [(self._fusion.ops[op_id], why) for op_id, why in self._fusion.removed.items()]
+        removed += [(each.op, UNUSED) for each in self._fusion.rewritten if not each.op_ids]
+        for op, why in removed:
+            yield self._op(op, [("Removed", why.partition(":")[0])], "dashed")
         for tensor in self._graph.outputs:
             yield _port(self._outputs[tensor.id], "Output", tensor)
 
@@ -127,9 +130,9 @@ class _Drawing:
         if kernel := self._home.get(op.id):
             backend = f"{self._fusion.partitions[kernel.partition].device} {kernel.impl}"
         last = [("LayerName", op.name), ("LayerType", op.kind), ("BackendID", backend)]
-        return _record(
-            op.id, op.kind, [("OpID", str(op.id)), *first, *parameters(op), *last], style
-        )
+        origins = [("For", origin) for origin in words.origins(op)]
+        fields = [("OpID", str(op.id)), *first, *parameters(op), *origins, *last]
+        return _record(op.id, op.kind, fields, style)
 
 
 def _port(node: int, kind: str, tensor: Tensor) -> str:

@@ -133,6 +133,7 @@ class _Picture:
     def _chip(self, kernel: Kernel, chip: _Chip, top: float, height: float) -> Element:
         op, x = chip.op, chip.x + _PAD
         details = [f"{key}: {value}" for key, value in parameters(op)]
+        details += [f"for {origin}" for origin in words.origins(op)]
         group = el(
             "g",
             el("title", "\n".join([words.op_title(op), words.name(op.name), *details])),

@@ -8,6 +8,7 @@ from typing import Any
 from jaxgraph.driver.environment import environment
 from jaxgraph.driver.explain.explanation import Explanation
 from jaxgraph.driver.explain.fusion import Kernel
+from jaxgraph.graph import Op
 from jaxgraph.report.result_reader import SCHEMA
 
 
@@ -18,7 +19,14 @@ def to_record(explanation: Explanation) -> dict[str, Any]:
         "environment": environment(),
         "case": explanation.case,
         "notes": explanation.notes,
-        "ops": [{"id": op.id, "kind": op.kind, "name": op.name} for op in fusion.graph.ops],
+        "ops": [
+            {**_op(op), "origins": [asdict(origin) for origin in op.origins]}
+            for op in fusion.graph.ops
+        ],
+        "rewritten": [
+            {**_op(each.op), "passes": each.passes, "op_ids": each.op_ids}
+            for each in fusion.rewritten
+        ],
         "partitions": [asdict(part) for part in fusion.partitions],
         "kernels": [_kernel(explanation, kernel) for kernel in fusion.kernels],
         "buffers": [asdict(buffer) for buffer in fusion.buffers],
@@ -62,6 +70,10 @@ def to_record(explanation: Explanation) -> dict[str, Any]:
     if explanation.timings:
         record["timings"] = {name: asdict(each) for name, each in explanation.timings.items()}
     return record
+
+
+def _op(op: Op) -> dict[str, Any]:
+    return {"id": op.id, "kind": op.kind, "name": op.name}
 
 
 def _kernel(explanation: Explanation, kernel: Kernel) -> dict[str, Any]:

@@ -94,11 +94,13 @@ def _kernel_line(kernel: Kernel) -> Text:
 
 def _op_line(fusion: Fusion, kernel: Kernel, op_id: int) -> Text:
     op, role = fusion.ops[op_id], words.role(fusion, kernel, op_id)
+    origins = words.origins(op)
     return Text.assemble(
         words.op_title(op),
         (f"  {words.name(op.name)}" if op.name else "", "italic"),
         (f"  -> {', '.join(f'{t.id}: {t.type}' for t in op.outputs)}", "dim"),
         (f"  ({role})" if role else "", "yellow"),
+        (f"  (for {', '.join(origins)})" if origins else "", "blue"),
     )
 
 

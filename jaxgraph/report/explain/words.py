@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from jaxgraph.driver.explain.ablation import Ablation
 from jaxgraph.driver.explain.explanation import Explanation
-from jaxgraph.driver.explain.fusion import Buffer, Fusion, Kernel
+from jaxgraph.driver.explain.fusion import Buffer, Fusion, Kernel, Rewritten
+from jaxgraph.driver.explain.reading import UNUSED
 from jaxgraph.driver.timing import CONFIDENCE
 from jaxgraph.graph import Op
 from jaxgraph.report.text import counted, figure, operations, printable, size
@@ -34,13 +35,19 @@ def op_title(op: Op) -> str:
     return f"op {op.id} {op.kind}"
 
 
+def origins(op: Op) -> list[str]:
+    """The user's ops that a pass turned into this one."""
+    return [f"op {x.id} {x.kind} {name(x.name)}".rstrip() for x in op.origins if x.passes]
+
+
 def listed(noun: str, numbers: Iterable[int]) -> str:
     texts = [str(number) for number in numbers]
     return f"{noun}{'s' * (len(texts) != 1)} {', '.join(texts)}"
 
 
 def summary(fusion: Fusion) -> str:
-    ops, kernels = counted(len(fusion.ops), "op"), counted(len(fusion.kernels), "kernel")
+    ops = counted(len(fusion.graph.as_written.ops), "op")
+    kernels = counted(len(fusion.kernels), "kernel")
     return f"{ops}, {counted(len(fusion.partitions), 'partition')}, {kernels}"
 
 
@@ -79,6 +86,7 @@ def findings(fusion: Fusion) -> dict[str, list[str]]:
             for kernel in fusion.kernels
             if kernel.is_copy
         ],
+        **({"ops rewritten": list(map(_fate, fusion.rewritten))} if fusion.rewritten else {}),
         "ops removed": list(_by_reason(fusion, fusion.removed)),
         "ops computed twice, in whole or in part": [
             f"{op_title(fusion.ops[op_id])}  in {listed('kernel', numbers)}"
@@ -86,6 +94,13 @@ def findings(fusion: Fusion) -> dict[str, list[str]]:
         ],
         "generated kernels declined": list(_by_reason(fusion, fusion.declined)),
     }
+
+
+def _fate(rewritten: Rewritten) -> str:
+    title = f"{op_title(rewritten.op)}  {name(rewritten.op.name)}".rstrip()
+    if not rewritten.op_ids:
+        return f"{title}: {UNUSED}"
+    return f"{title}: now in {listed('op', rewritten.op_ids)}, by {', '.join(rewritten.passes)}"
 
 
 def _by_reason(fusion: Fusion, reasons: Mapping[int, str]) -> Iterator[str]:

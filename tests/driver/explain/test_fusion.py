@@ -79,7 +79,7 @@ def test_a_users_rules_show_by_name():
 
     found = explain(two_layers(), extensions=[my_tanh, relu_as_clamp], ablate=True, max_ms=1)
     assert "for my_tanh" in found.fusion.homes[4][-1].label
-    assert found.notes == ("rewrites replaced these ops: 2 ReLU",)
+    assert [(x.op.kind, x.passes) for x in found.fusion.rewritten] == [("ReLU", ("relu_as_clamp",))]
     assert {each.tensor.id for each in found.ablations} <= {4, 5, 6, 7}
 
 
