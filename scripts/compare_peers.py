@@ -50,9 +50,9 @@ from jaxgraph.driver.explain.reading import describe_fusion
 from jaxgraph.driver.explain.roofline import measure_rooflines, product_type
 from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.driver.timing import Budget
-from jaxgraph.driver.work import total_flops
 from jaxgraph.frontend import infer, load
 from jaxgraph.graph import DType, Graph, GraphError
+from jaxgraph.ops import total_flops
 from jaxgraph.report.text import figure
 
 OURS = "jaxgraph"

@@ -1,16 +1,15 @@
 """Seeded random arrays of a given magnitude, in any element type."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import ml_dtypes
 import numpy as np
 
 from jaxgraph.graph import DType, Tensor
+from jaxgraph.ops.sizes import Sign
 from jaxgraph.reference import Array, store
 
 # "nonzero" and "positive" values lie within a factor of 1.65 of the magnitude.
-Sign = Literal["any", "nonzero", "positive"]
 
 TABLE = 1 << 16  # larger tensors pick from a table of this many draws, which is far cheaper
 

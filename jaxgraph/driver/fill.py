@@ -11,9 +11,10 @@ from jaxgraph.driver.attention_fills import fill_attention
 from jaxgraph.driver.draw import Fill, draw
 from jaxgraph.driver.integer_fills import integer_inputs
 from jaxgraph.driver.magnitudes import choose_fills
-from jaxgraph.driver.reductions import CHANNEL_NORMS, ROW_NORMS, channels, reduction_length
 from jaxgraph.frontend import infer
 from jaxgraph.graph import Graph, Op, Tensor
+from jaxgraph.ops import inputs_with_role, reduction_length, traits_of
+from jaxgraph.ops.attributes import channels
 from jaxgraph.reference import Array, store
 from jaxgraph.reference.axes import along
 
@@ -21,9 +22,6 @@ from jaxgraph.reference.axes import along
 # results said too little, such as those that a ReLU or a Quantize left all zero.
 ATTEMPTS = ((1.0, 0.0), (0.3, 0.0), (4.0, 0.25), (1.0, 1.0), (1.0, -1.0))
 DROPOUT_RATE = 0.25
-MAY_TAKE_RESULT = {
-    kind + "Backward" for kind in ("Clamp", "Elu", "ReLU", "Sigmoid", "Sqrt", "Tanh")
-}
 
 Values = dict[int, Array]
 
@@ -60,24 +58,22 @@ def _special_operands(
     graph: Graph, op: Op, values: Values, rng: np.random.Generator
 ) -> Iterator[tuple[Tensor, Array]]:
     """Operands of `op` for which plain noise will not do."""
-    first = op.inputs[0]
-    if op.kind == "Dropout":
-        _, seed, offset, rate = op.inputs
-        yield from ((t, rng.integers(1, 2**62, t.shape)) for t in (seed, offset))
-        yield rate, np.full(rate.shape, DROPOUT_RATE)
-    elif op.kind == "ReduceProd" and first.id in values:
-        spread = min(1 / math.sqrt(reduction_length(op)), 0.5)
-        noise = values[first.id].astype(np.float32)
-        yield (
-            first,
-            np.exp(spread * np.tanh(noise))
-            * rng.choice(np.array([1, -1], np.float32), first.shape),
-        )
-    elif op.kind in ("SoftMaxBackward", "LogSoftmaxBackward"):
-        yield from _forward_result(op, op.inputs[1], values)
-    elif op.kind in MAY_TAKE_RESULT and op.attrs["use_dst"]:
+    traits, first = traits_of(op), op.inputs[0]
+    for position, tensor in enumerate(op.inputs):
+        match traits.role(position):
+            case "seed":
+                yield tensor, rng.integers(1, 2**62, tensor.shape)
+            case "probability":
+                yield tensor, np.full(tensor.shape, DROPOUT_RATE)
+            case "multiplicands" if tensor.id in values:
+                spread = min(1 / math.sqrt(reduction_length(op)), 0.5)
+                sizes = np.exp(spread * np.tanh(values[tensor.id].astype(np.float32)))
+                yield tensor, sizes * rng.choice(np.array([1, -1], np.float32), tensor.shape)
+            case "result":
+                yield from _forward_result(op, tensor, values)
+    if traits.gradient_of and op.attrs.get("use_dst"):
         yield from _forward_result(op, first, values)
-    elif op.kind in ROW_NORMS | CHANNEL_NORMS and op.attrs["epsilon"] > 0 and first.size:
+    if traits.normalizes and op.attrs["epsilon"] > 0 and first.size:
         yield from _near_epsilon(graph, op, values)
 
 
@@ -85,14 +81,14 @@ def _forward_result(op: Op, tensor: Tensor, values: Values) -> Iterator[tuple[Te
     """A gradient that takes the forward op's result gets one that the op could have given."""
     if tensor.id in values:
         attrs = {"mode": "none", **op.attrs}
-        forward = Op(op.id, op.kind.removesuffix("Backward"), (tensor,), (tensor,), attrs)
+        forward = Op(op.id, traits_of(op).gradient_of, (tensor,), (tensor,), attrs)
         yield tensor, reference.evaluate(forward, [values[tensor.id]])[0]
 
 
 def _near_epsilon(graph: Graph, op: Op, values: Values) -> Iterator[tuple[Tensor, Array]]:
     """Bring every fourth variance down to about epsilon, where a wrong epsilon shows."""
-    x = op.inputs[0]
-    if op.kind in ROW_NORMS:
+    x, traits = op.inputs[0], traits_of(op)
+    if traits.normalizes == "rows":
         rows = x.shape[: op.attrs["begin_norm_axis"]]
         groups = np.arange(math.prod(rows)).reshape(rows + (1,) * (x.rank - len(rows)))
     else:
@@ -100,10 +96,12 @@ def _near_epsilon(graph: Graph, op: Op, values: Values) -> Iterator[tuple[Tensor
         index = np.arange(count) // (count // op.attrs.get("groups", count))
         groups = along(index, 1 if op.attrs["data_format"] == "NCX" else -1, x.rank)
     shrink = np.where(groups % 4 == 1, min(math.sqrt(op.attrs["epsilon"]), 1), 1).astype(np.float32)
-    if op.kind == "BatchNormInference":  # gamma shrinks too, so that the result keeps its size
-        factors = [(op.inputs[1], shrink), (op.inputs[4], shrink**2)]
-    elif op.kind.endswith("Backward"):
-        factors = list(zip(op.inputs, (shrink, shrink, shrink, shrink**2), strict=False))
+    variances = [(tensor, shrink**2) for tensor in inputs_with_role(op, "variance")]
+    if not traits.may_reduce:  # the gain shrinks too, so that the result keeps its size
+        factors = [(tensor, shrink) for tensor in inputs_with_role(op, "gain")] + variances
+    elif traits.gradient_of:
+        linear = inputs_with_role(op, "data", "gradient", "mean")
+        factors = [(tensor, shrink) for tensor in linear] + variances
     else:
         factors = [(term, shrink) for term in _summands(graph, x) if term.shape == x.shape]
     if all(t.id in values and len(graph.consumers[t.id]) == 1 for t, _ in factors):
@@ -113,5 +111,8 @@ def _near_epsilon(graph: Graph, op: Op, values: Values) -> Iterator[tuple[Tensor
 
 
 def _summands(graph: Graph, tensor: Tensor) -> tuple[Tensor, ...]:
+    """What a norm reads, seen through a residual connection or a cast."""
     producer = graph.producers.get(tensor.id)
-    return producer.inputs if producer and producer.kind in ("Add", "TypeCast") else (tensor,)
+    if producer and (producer.kind == "Add" or traits_of(producer).converts == "cast"):
+        return producer.inputs
+    return (tensor,)

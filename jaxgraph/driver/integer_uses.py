@@ -12,9 +12,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxgraph.driver.reductions import CONVERSIONS
 from jaxgraph.graph import DType, Graph, Op
-from jaxgraph.ops import storage
+from jaxgraph.ops import storage, traits_of
 from jaxgraph.ops.registry import lower_op
 
 # These keep the values of their first operand, or at least those that are in range.
@@ -25,7 +24,6 @@ _KEEP_FIRST = {
 }
 _CHOICES = {"select_n", "clamp", "min", "max"}
 _ORDERINGS = {"lt", "le", "gt", "ge"}
-_NO_INDICES = CONVERSIONS | {"Dropout"}
 _SATURATING = 2**30  # a bound this large only guards against overflow
 
 
@@ -72,13 +70,13 @@ def find_uses(graph: Graph) -> Uses:
     forms: dict[int, Linear | None] = {
         t.id: Linear(inputs={t.id: 1.0})
         for t in graph.inputs
-        if t.dtype.is_integer and any(op.kind not in _NO_INDICES for op in graph.consumers[t.id])
+        if t.dtype.is_integer and any(_may_index(op) for op in graph.consumers[t.id])
     }
     reader = _Reader()
     for op in graph.ops if forms else ():
         operands = [forms.get(t.id) for t in op.inputs]
         counts = any(t.dtype in (DType.s32, DType.s64) for t in op.outputs)
-        if op.kind not in _NO_INDICES and (counts or any(operands)):
+        if _may_index(op) and (counts or any(operands)):
             results = reader.read(_jaxpr(graph, op), operands)
             forms.update(zip((t.id for t in op.outputs), results, strict=True))
     # Indexing tests an index against its bounds, which makes no mask.
@@ -204,3 +202,9 @@ def _most_telling(forms: Forms) -> Linear | None:
     """The first with inputs, or else the first with positions, or else the first."""
     ordinary = (x for x in forms if x and abs(x.constant) < _SATURATING)
     return max(ordinary, key=lambda x: 2 if x.inputs else bool(x.spans), default=None)
+
+
+def _may_index(op: Op) -> bool:
+    """Quantized values, zero points and seeds are integers of other sorts."""
+    traits = traits_of(op)
+    return not traits.is_quantization and "seed" not in traits.roles

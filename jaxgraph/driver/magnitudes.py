@@ -10,14 +10,13 @@ from dataclasses import dataclass, replace
 
 import ml_dtypes
 
-from jaxgraph.driver import goals
-from jaxgraph.driver.draw import Fill, Sign
-from jaxgraph.driver.reductions import CONVERSIONS, PRODUCTS, reduction_length
+from jaxgraph.driver.draw import Fill
+from jaxgraph.driver.goals import find_goals
 from jaxgraph.graph import DType, Graph, Op, Tensor
+from jaxgraph.ops import inputs_with_role, reduction_length, traits_of
+from jaxgraph.ops.quantize import room, usual_scale, usual_zero_point
+from jaxgraph.ops.sizes import Sign
 
-NORMS = {"LayerNorm", "GroupNorm", "RMSNorm", "BatchNormForwardTraining", "BatchNormInference"}
-NON_NEGATIVE = {"Abs", "Exp", "HardSigmoid", "ReLU", "Sigmoid", "SoftMax", "Sqrt", "Square"}
-BOUNDED = {"HardSigmoid": 0.6, "Sigmoid": 0.6, "Tanh": 0.7, "GreaterEqual": 0.7, "Log": 1.0}
 LARGEST_UNASKED = 256.0  # what a quantized product may reach when nothing downstream minds
 FLOAT_RANGES = {DType.f16: (1e-3, 1e3), DType.f8_e4m3: (0.1, 64.0), DType.f8_e5m2: (0.01, 1e3)}
 
@@ -53,13 +52,13 @@ def choose_fills(graph: Graph) -> dict[int, Fill]:
 
 def _free(tensor: Tensor) -> Free:
     if tensor.dtype.is_integer:
-        return Free(tensor, 1.0, 0.15, goals.room(tensor.dtype), quantized=True)
+        return Free(tensor, 1.0, 0.15, room(tensor.dtype), quantized=True)
     return Free(tensor, 1.0, *FLOAT_RANGES.get(tensor.dtype, (1e-12, 1e12)), quantized=False)
 
 
 class _Planner:
     def __init__(self, graph: Graph) -> None:
-        self.goals = goals.find_goals(graph)
+        self.goals = find_goals(graph)
         self.free = {t.id: _free(t) for t in graph.inputs}
         self.fills: dict[int, Fill] = {}
         self.rms: dict[int, float] = {}
@@ -87,8 +86,8 @@ class _Planner:
             self.rms |= {t.id: 1.0 for t in op.outputs}
             return
         result, first = op.outputs[0], op.inputs[0]
-        keeps_sign = op.kind in goals.KEEPS_SIGN or op.kind in CONVERSIONS
-        if op.kind in NON_NEGATIVE or (keeps_sign and first.id in self.one_signed):
+        sign = traits_of(op).sign
+        if sign == "non_negative" or (sign == "kept" and first.id in self.one_signed):
             self.one_signed.add(result.id)
         if self.is_open(first) and (free := self._still_free(op)):
             self.free[result.id] = free
@@ -100,19 +99,17 @@ class _Planner:
 
     def _still_free(self, op: Op) -> Free | None:
         data, result = op.inputs[0], op.outputs[0]
-        free = self.free[data.id]
-        if op.kind in goals.MOVES:
+        free, traits = self.free[data.id], traits_of(op)
+        if traits.moves:
             return free
-        if op.kind == "Quantize":
-            most = goals.room(result.dtype, goals.static_zero_point(op))
-            return replace(
-                free.times(1 / goals.static_scale(op)), least=0.3, most=most, quantized=True
-            )
-        if op.kind == "Dequantize":
+        if traits.converts == "quantize" and traits.has_static_scales:
+            most = room(result.dtype, usual_zero_point(op))
+            return replace(free.times(1 / usual_scale(op)), least=0.3, most=most, quantized=True)
+        if traits.converts == "dequantize" and traits.has_static_scales:
             if free.source.dtype.is_integer:
-                free = self._centred(op, free, goals.static_zero_point(op))
-            return free.times(goals.static_scale(op))
-        if op.kind == "DynamicDequantize" and self.is_open(scales := op.inputs[1]):
+                free = self._centred(op, free, usual_zero_point(op))
+            return free.times(usual_scale(op))
+        if traits.converts == "dequantize" and self.is_open(scales := op.inputs[1]):
             if free.source.dtype.is_integer:
                 self.free[data.id] = self._centred(op, free, self._zero_points(op, data.dtype))
             goal = self.goals[result.id]
@@ -121,7 +118,7 @@ class _Planner:
         return None
 
     def _centred(self, op: Op, free: Free, zero_point: int) -> Free:
-        most = goals.room(free.source.dtype, zero_point)
+        most = room(free.source.dtype, zero_point)
         if zero_point > most:
             self.one_signed.discard(op.outputs[0].id)
         return replace(free, centre=zero_point, most=most)
@@ -136,41 +133,31 @@ class _Planner:
         return int(self.fills.setdefault(source.id, Fill(2.0, centre=middle)).centre)
 
     def _result_size(self, op: Op, goal: float | None) -> float:
-        kind, first = op.kind, op.inputs[0]
-        if kind in PRODUCTS:
+        traits, first = traits_of(op), op.inputs[0]
+        if traits.product:
             return self._product(op, goal)
-        if kind in goals.SUMS or kind in ("SquaredDifference", "GreaterEqual"):
-            size = self._sum(op.inputs[1:] if kind == "Select" else op.inputs, goal)
-            return size * size if kind == "SquaredDifference" else BOUNDED.get(kind, size)
-        if kind in ("Multiply", "Divide"):
+        if terms := inputs_with_role(op, "term", "subtrahend", "compared"):
+            return traits.gives(op, self._sum(terms, goal))
+        if "factor" in traits.roles:
             return self._scaling(op, goal)
-        if kind in NORMS:
-            return self._norm(op, goal or 1.0)
-        if kind in ("BatchNormTrainingBackward", "LayerNormBackward"):
-            size = self.settle(first)
-            self.settle(op.inputs[2], 0.3 * size)
-            self.settle(op.inputs[3], size * size, "positive")
-            return self.settle(op.inputs[1]) / size
-        if kind in CONVERSIONS:
-            return self._conversion(op, goal)
-        if kind in ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceMean", "BiasAddBackward"):
-            count = reduction_length(op)
-            adds_up = kind == "ReduceL1" or (first.id in self.one_signed and kind != "ReduceL2")
-            gain = (count if adds_up else math.sqrt(count)) / (count if kind == "ReduceMean" else 1)
+        if traits.normalizes:
+            return self._norm_gradient(op) if traits.gradient_of else self._norm(op, goal or 1.0)
+        if "scale" in traits.roles:
+            return self._dynamic_conversion(op, goal)
+        if traits.growth:
+            gain = traits.growth(reduction_length(op), first.id in self.one_signed)
             return gain * self.settle(first, min(1.0, (goal or LARGEST_UNASKED) / gain))
-        if kind == "SoftMax":
-            count, peaked = reduction_length(op), self.settle(first) > goals.PEAKED_LOGITS / 2
-            return min(0.7 / math.sqrt(count), 1.0 if peaked else 3 / count)
-        if kind in ("PReLU", "PReLUBackward"):
-            self.settle(op.inputs[1], 0.4, "nonzero")
-        return _unary_size(op, self.settle(first))
+        for slope in inputs_with_role(op, "slope"):
+            self.settle(slope, 0.4, "nonzero")
+        return traits.gives(op, self.settle(first))
 
     def _product(self, op: Op, goal: float | None) -> float:
         a, b = op.inputs[:2]
         if not self.is_open(b):
             a, b = b, a  # b absorbs whatever a leaves to do
         count = reduction_length(op)
-        gain = max(math.sqrt(count), 0.6 * count * ({a.id, b.id} <= self.one_signed))
+        adds_up = {a.id, b.id} <= self.one_signed
+        gain = max(math.sqrt(count), 0.6 * count if adds_up else 0)
         sizes = [self.free[t.id].natural if self.is_open(t) else self.settle(t) for t in (a, b)]
         natural, quantized = gain * math.prod(sizes), self.is_open(b) and self.free[b.id].quantized
         goal = goal or (min(natural, LARGEST_UNASKED) if quantized else 1.0)
@@ -193,54 +180,42 @@ class _Planner:
 
     def _scaling(self, op: Op, goal: float | None) -> float:
         a, b = op.inputs
-        if op.kind == "Divide":
+        if "divisor" in traits_of(op).roles:
             size = self.settle(a)
             return size / self.settle(b, size / (goal or size / 2), "nonzero")
         if not self.is_open(b) or (self.is_open(a) and a.size < b.size):
             a, b = b, a
         size = self.settle(a)
-        drifted = not 1e-2 < size < 1e2
-        factor = goal / size if goal else 1 / size if drifted else 0.5 if b.size == 1 else 1.0
+        if not goal and not 1e-2 < size < 1e2:
+            goal = 1.0  # it has drifted
+        usual = 0.5 if b.size == 1 else 1.0
+        factor = goal / size if goal else usual
         return size * self.settle(b, factor, "nonzero")
 
     def _norm(self, op: Op, goal: float) -> float:
         size = self.settle(op.inputs[0], lift=0.5)  # a mean of zero would hide a missing centring
-        affine, statistics = op.inputs[1:3], op.inputs[3:]
-        if op.kind == "BatchNormForwardTraining":
-            affine, statistics = statistics, affine
-        if statistics:
-            self.settle(statistics[0], 0.3 * size)
-            self.settle(statistics[1], size * size, "positive")
-        for shift in affine[1:]:
+        self._statistics(op, size)
+        for shift in inputs_with_role(op, "shift"):
             self.settle(shift, 0.4 * goal)
-        return self.settle(affine[0], 0.8 * goal, "nonzero") if affine else 1.0
+        gains = inputs_with_role(op, "gain")
+        return self.settle(gains[0], 0.8 * goal, "nonzero") if gains else 1.0
 
-    def _conversion(self, op: Op, goal: float | None) -> float:
-        size, result = self.settle(op.inputs[0]), op.outputs[0]
-        if op.kind == "Dequantize":
-            return size * goals.static_scale(op)
-        if op.kind == "Quantize":
-            most = 3 * goals.room(result.dtype, goals.static_zero_point(op))
-            return min(size / goals.static_scale(op), most)
-        if op.kind == "DynamicDequantize":
-            self._zero_points(op, op.inputs[0].dtype)
-            return size * self.settle(op.inputs[1], (goal or 1.0) / size, "positive")
-        steps = 0.7 * goals.room(result.dtype, self._zero_points(op, result.dtype))
-        return size / self.settle(op.inputs[1], size / steps, "positive")
+    def _norm_gradient(self, op: Op) -> float:
+        size = self.settle(op.inputs[0])
+        self._statistics(op, size)
+        return self.settle(inputs_with_role(op, "gradient")[0]) / size
 
+    def _statistics(self, op: Op, size: float) -> None:
+        for mean in inputs_with_role(op, "mean"):
+            self.settle(mean, 0.3 * size)
+        for variance in inputs_with_role(op, "variance"):
+            self.settle(variance, size * size, "positive")
 
-def _unary_size(op: Op, size: float) -> float:
-    match op.kind:
-        case "Exp":
-            return math.exp(min(size, 2.0) ** 2)
-        case "Square":
-            return 1.7 * size * size
-        case "Sqrt":
-            return math.sqrt(size)
-        case "Reciprocal":
-            return 1 / size
-        case "ReLU" | "GELU" | "HardSwish" | "Mish":
-            return 0.7 * size
-        case "Clamp":
-            return min(size, max(abs(op.attrs["min"]), abs(op.attrs["max"])))
-    return BOUNDED.get(op.kind, size)
+    def _dynamic_conversion(self, op: Op, goal: float | None) -> float:
+        data, result, (scales,) = op.inputs[0], op.outputs[0], inputs_with_role(op, "scale")
+        size = self.settle(data)
+        if traits_of(op).converts == "dequantize":
+            self._zero_points(op, data.dtype)
+            return size * self.settle(scales, (goal or 1.0) / size, "positive")
+        steps = 0.7 * room(result.dtype, self._zero_points(op, result.dtype))
+        return size / self.settle(scales, size / steps, "positive")

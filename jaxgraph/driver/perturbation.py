@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxgraph import reference
 from jaxgraph.driver import tolerance
-from jaxgraph.driver.reductions import PRODUCTS, QUANTIZERS, reduction_length
 from jaxgraph.driver.tolerance import Winograd
 from jaxgraph.graph import DType, Graph, Op, Tensor
 from jaxgraph.graph.subgraphs import upstream
+from jaxgraph.ops import reduction_length, traits_of
 from jaxgraph.reference import Array
 
 BLOCK = 1 << 15
@@ -54,6 +54,10 @@ def run_lifelike(
     return _LifelikeRun(graph, seed, sign, winograd).outputs(inputs)
 
 
+def _quantizes(op: Op) -> bool:
+    return traits_of(op).converts == "quantize"
+
+
 class _Run:
     def __init__(
         self,
@@ -84,24 +88,27 @@ class _Run:
         noise = tolerance.op_noise(self.graph, op, self.winograd)
         if not noise.arithmetic:
             return reference.evaluate(op, operands)
-        cancels = op.kind not in tolerance.WITHOUT_CANCELLATION
-        if cancels and operands:
+        traits, count = traits_of(op), reduction_length(op)
+        if traits.cancels and operands:
             # A sum's error follows the size of its terms, so it goes into an operand as well.
-            at = min((0, 1), key=lambda i: operands[i].size) if op.kind in PRODUCTS else 0
-            summed = noise.arithmetic if reduction_length(op) > 1 else tolerance.F32
-            relative = 2 * noise.operands + (tolerance.F32 if op.kind == "ReduceProd" else summed)
+            at = min((0, 1), key=lambda i: operands[i].size) if traits.product else 0
+            sums = count > 1 and "multiplicands" not in traits.roles
+            relative = 2 * noise.operands + (noise.arithmetic if sums else tolerance.F32)
             operands = [*operands[:at], self.scaled(operands[at], relative), *operands[at + 1 :]]
-        if abs(self.amplitude) > 1 and reduction_length(op) > 1 and "Soft" not in op.kind:
+        if abs(self.amplitude) > 1 and count > 1 and traits.family != "softmax":
             # The reference sums in float64. In f32, terms like these overflow in some orders.
-            first, most = operands[0], np.finfo(np.float32).max / reduction_length(op)
+            first, most = operands[0], np.finfo(np.float32).max / count
             if (huge := np.isfinite(first) & (abs(first) > most)).any():
                 operands = [np.where(huge, np.float32(np.nan), first), *operands[1:]]
         results = reference.evaluate(op, operands)
-        return [self.scaled(y, noise.arithmetic, tolerance.typical(y) * cancels) for y in results]
+        return [
+            self.scaled(y, noise.arithmetic, tolerance.typical(y) if traits.cancels else 0.0)
+            for y in results
+        ]
 
     def stored(self, op: Op, tensor: Tensor, value: Array) -> Array:
         dtype = tensor.dtype
-        if self.amplitude and op.kind in QUANTIZERS:
+        if self.amplitude and _quantizes(op):
             # Noise cannot make an earlier flip larger, nor try every mix of flips. So under
             # strong noise, whatever follows one is taken to be close to its own tie.
             if abs(self.amplitude) > 1 and tensor.id in self.after_ties:
@@ -138,7 +145,7 @@ class _LifelikeRun(_Run):
 
     def __init__(self, graph: Graph, seed: int, sign: float, winograd: Winograd) -> None:
         super().__init__(graph, seed, sign, winograd)
-        quantized = [op.outputs[0] for op in graph.ops if op.kind in QUANTIZERS]
+        quantized = [op.outputs[0] for op in graph.ops if _quantizes(op)]
         self.sign, self.before_ties = sign, {op.id for op in upstream(graph, quantized).ops}
 
     def step(self, op: Op, operands: Sequence[Array]) -> list[Array]:

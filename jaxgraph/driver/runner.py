@@ -27,9 +27,9 @@ from jaxgraph.driver.memory import require_memory
 from jaxgraph.driver.results import CaseResult, Status, Verdict
 from jaxgraph.driver.timing import Run, measure, page_fault_notes
 from jaxgraph.driver.variants import Contender
-from jaxgraph.driver.work import total_flops
 from jaxgraph.frontend.custom_ops import is_own_reference
 from jaxgraph.graph import Graph, GraphError, serialize
+from jaxgraph.ops import total_flops
 
 
 def bench(

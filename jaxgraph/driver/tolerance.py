@@ -12,8 +12,9 @@ import ml_dtypes
 import numpy as np
 
 from jaxgraph import reference
-from jaxgraph.driver.reductions import CONVOLUTIONS, PRODUCTS, channels, reduction_length
 from jaxgraph.graph import DType, Graph, Op
+from jaxgraph.ops import reduction_length, traits_of
+from jaxgraph.ops.attributes import channels
 from jaxgraph.reference import Array
 
 Winograd = bool | Literal["always"]  # as the option of that name
@@ -29,12 +30,6 @@ SAMPLE = 1 << 14
 # Results in these types may be rounded, or kept in f32. All other types always round.
 OPTIONAL_ROUNDING = {DType.bf16: BF16, DType.f16: F16}
 NARROWED_OPERANDS = {"strict": 0.0, "bf16": BF16, "any": BF16, "f16": F16, "tf32": 2 * F16}
-# These give a few correctly rounded operations, so an error is small beside the result itself.
-WITHOUT_CANCELLATION = {
-    *("Add", "Subtract", "Multiply", "Divide", "BiasAdd", "Reciprocal", "Sqrt", "Square"),
-    *("SquaredDifference", "LeakyReLU", "PReLU", "Dropout", "Exp", "SoftMax"),
-    *("Quantize", "Dequantize", "DynamicQuantize", "DynamicDequantize"),
-}
 
 
 @dataclass(frozen=True)
@@ -46,9 +41,9 @@ class Noise:
 def op_noise(graph: Graph, op: Op, winograd: Winograd) -> Noise:
     if reference.lookup(op).exact or all(t.dtype.is_integer for t in (*op.inputs, *op.outputs)):
         return Noise()
-    count = reduction_length(op)
-    arithmetic = F32 * math.sqrt(count + (4 if op.kind in WITHOUT_CANCELLATION else 16))
-    if op.kind not in PRODUCTS:
+    count, traits = reduction_length(op), traits_of(op)
+    arithmetic = F32 * math.sqrt(count + (16 if traits.cancels else 4))
+    if not traits.product:
         return Noise(arithmetic)
     if may_use_winograd(op, winograd):
         arithmetic = math.hypot(arithmetic, WINOGRAD)
@@ -63,7 +58,8 @@ def op_noise(graph: Graph, op: Op, winograd: Winograd) -> Noise:
 
 def may_use_winograd(op: Op, winograd: Winograd) -> bool:
     """Whether `op` is a convolution whose windows overlap, which is what the method gains from."""
-    if not winograd or op.kind not in CONVOLUTIONS or op.kind.endswith("Weights"):
+    traits = traits_of(op)
+    if not (winograd and traits.convolves and "weights" in traits.roles):
         return False
     (data, weights, *_), attrs = op.inputs, op.attrs
     is_depthwise = 1 < attrs["groups"] == channels(data, op) == channels(op.outputs[0], op)

@@ -22,6 +22,7 @@ from jaxgraph.ops.registry import (
     inputs_with_role,
     lower_op,
     reduction_length,
+    total_flops,
     traits_of,
 )
 from jaxgraph.ops.traits import Traits
@@ -35,5 +36,6 @@ __all__ = [
     "inputs_with_role",
     "lower_op",
     "reduction_length",
+    "total_flops",
     "traits_of",
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import reprlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -180,6 +180,10 @@ def flops(op: Op) -> int:
     They are counted from the op's definition, so that every algorithm gets the same credit.
     """
     return traits_of(op).flops(op)
+
+
+def total_flops(ops: Iterable[Op]) -> int:
+    return sum(map(flops, ops))
 
 
 def reduction_length(op: Op) -> int:

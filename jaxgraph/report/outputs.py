@@ -16,6 +16,7 @@ from jaxgraph.driver.run.session import Outcome
 from jaxgraph.graph import DType, Graph, GraphError, Op, Tensor
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.files import write_atomically
+from jaxgraph.ops import traits_of
 from jaxgraph.reference import Array
 from jaxgraph.report.text import figure
 
@@ -71,13 +72,14 @@ def describe(outcome: Outcome, values: int) -> Iterator[str]:
 
 
 def _summary(what: str, tensor: Tensor, array: Array, op: Op, values: int) -> Iterator[str]:
-    facts = []
-    if op.kind == "Quantize":
+    facts, traits = [], traits_of(op)
+    dequantizes = traits.converts == "quantize" and traits.has_static_scales
+    if dequantizes:
         real = Tensor(tensor.id, DType.f32, tensor.shape)
-        inverse = Op(op.id, "Dequantize", (tensor,), (real,), op.attrs)
+        inverse = Op(op.id, traits.inverse, (tensor,), (real,), op.attrs)
         (array,) = reference.evaluate(inverse, [array])
         facts.append("dequantized")
-    is_real = tensor.dtype.is_float or op.kind == "Quantize"
+    is_real = tensor.dtype.is_float or dequantizes
     flat = array.astype(np.float32 if is_real else np.int64).ravel()
     if (finite := flat[np.isfinite(flat)]).size:
         mean = finite.mean(dtype=np.float64)

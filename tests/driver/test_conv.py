@@ -9,8 +9,8 @@ from jaxgraph.driver import variants
 from jaxgraph.driver.commandline import CommandLine
 from jaxgraph.driver.conv.descriptor import Axis, Descriptor, parse_descriptor
 from jaxgraph.driver.runner import run_case
-from jaxgraph.driver.work import total_flops
 from jaxgraph.graph import GraphError, serialize
+from jaxgraph.ops import total_flops
 
 
 def one(line):

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxgraph.driver.work import flops
 from jaxgraph.graph import DType, Graph, Tensor
+from jaxgraph.ops import flops, traits_of
 from jaxgraph.reference import Array, store
 
 _RANGES = {DType.f32: (-32, 32), DType.u8: (0, 8), DType.f8_e5m2: (-2, 2), DType.f8_e4m3: (-2, 2)}
@@ -15,7 +15,6 @@ _BIAS_LIMIT = 8
 _ROOM = {DType.f32: 2**16, DType.s32: 2**16, DType.f16: 2**11, DType.bf16: 2**8, DType.u8: 2**8}
 _NARROW_ROOM = 2**7
 _SMOOTH_ROOM = 16  # beyond it, post-ops such as tanh and exp saturate or overflow
-_SATURATING = {"Exp", "HardSigmoid", "Pow", "Sigmoid", "Square", "Tanh"}
 _MAX_DENSITY = 0.25
 _MIN_TERMS = 4  # so that few sums are empty
 
@@ -28,7 +27,7 @@ def sparse_integers(
     `gain` is what scales multiply a sum by, and `zero` is the first input's zero point.
     """
     rng, result = np.random.default_rng(seed), graph.outputs[0].dtype
-    saturates = any(op.kind in _SATURATING for op in graph.ops)
+    saturates = any(traits_of(op).saturates for op in graph.ops)
     room = _SMOOTH_ROOM if saturates else _ROOM.get(result, _NARROW_ROOM)
     largest = 2 if saturates else 32 if room == _ROOM[DType.f32] else 8
     if saturates or result.bits <= 8:
@@ -42,7 +41,7 @@ def sparse_integers(
         for i, each in values.items()
     }
 
-    (convolution,) = (op for op in graph.ops if op.kind.startswith("Conv"))
+    (convolution,) = (op for op in graph.ops if traits_of(op).convolves)
     terms = max(flops(convolution) / 2 / max(convolution.outputs[0].size, 1), 1)
     # The variance of a sum is that of one product, times the number of products kept.
     variance = np.mean(values[first.id] ** 2) * np.mean(values[second.id] ** 2)

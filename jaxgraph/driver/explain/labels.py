@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from jaxgraph.compiler import Partition, hlo
 from jaxgraph.compiler.hlo import Computations, Instruction
-from jaxgraph.driver.work import is_product
 from jaxgraph.kernels.step import Step
+from jaxgraph.ops import traits_of
 
 PRODUCTS = ("dot", "convolution", "custom-call")
 
@@ -90,5 +90,5 @@ def _claimants(partition: Partition) -> Iterator[_Claimant]:
     for step in partition.steps:
         parameters = frozenset[int]().union(*(found[tensor.id] for tensor in step.inputs))
         found |= {tensor.id: parameters for tensor in step.outputs}
-        if step.code is None and any(is_product(op) for op in step.ops):
+        if step.code is None and any(traits_of(op).product for op in step.ops):
             yield _Claimant(step, parameters)

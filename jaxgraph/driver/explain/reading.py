@@ -12,9 +12,9 @@ from jaxgraph.compiler.plan import Plan
 from jaxgraph.driver.explain.dataflow import Dataflow, Launch, Ref, Write
 from jaxgraph.driver.explain.fusion import Buffer, Fusion, Kernel, Part, Transfer
 from jaxgraph.driver.explain.labels import restore_labels
-from jaxgraph.driver.work import flops
 from jaxgraph.graph import Graph, Op, Tensor
 from jaxgraph.kernels.step import Step
+from jaxgraph.ops import flops
 
 FOLDED = "folded into a constant"
 UNUSED = "nothing needs its result"

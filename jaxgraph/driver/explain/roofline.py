@@ -13,16 +13,15 @@ from jaxgraph.compiler.options import find_device
 from jaxgraph.driver.explain.fusion import Fusion, Kernel
 from jaxgraph.driver.timing import Budget, measure
 from jaxgraph.driver.variants import Contender
-from jaxgraph.driver.work import flops, is_product, total_flops
 from jaxgraph.frontend import Builder
 from jaxgraph.graph import DType, Graph, Tensor
+from jaxgraph.ops import flops, total_flops, traits_of
 
 _PRODUCT_SIZE = {"cpu": 768, "gpu": 4096}
 # Below this a probe times its dispatch; above it, no cache helps any more.
 _FOOTPRINT_BYTES = {"cpu": (4 << 20, 256 << 20), "gpu": (256 << 20, 1 << 30)}
 _ROW = 4096
 _PROBE_MS = 200.0
-_TYPE_KEEPERS = ("TypeCast", "StaticTranspose", "StaticReshape", "Reorder")
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def measure_rooflines(fusion: Fusion, budget: Budget) -> dict[str, Roofline]:
 
 def product_type(fusion: Fusion, kernel: Kernel) -> str:
     """The narrowest type in which the graph lets the kernel's largest product run."""
-    products = [op for i in kernel.op_ids if is_product(op := fusion.ops[i])]
+    products = [op for i in kernel.op_ids if traits_of(op := fusion.ops[i]).product]
     if not products or not kernel.flops:
         return "f32"
     graph, operands = fusion.graph, max(products, key=flops).inputs[:2]
@@ -86,9 +85,9 @@ def product_type(fusion: Fusion, kernel: Kernel) -> str:
 
 
 def _is_dequantized_int8(graph: Graph, tensor: Tensor) -> bool:
-    while (op := graph.producers.get(tensor.id)) and op.kind in _TYPE_KEEPERS:
+    while (op := graph.producers.get(tensor.id)) and traits_of(op).moves:
         tensor = op.inputs[0]
-    if op is None or not op.kind.endswith("Dequantize"):
+    if op is None or traits_of(op).converts != "dequantize":
         return False
     return op.inputs[0].dtype in (DType.s8, DType.u8)
 

@@ -14,6 +14,7 @@ from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.driver.run.numbers import parse_numbers, read_numbers
 from jaxgraph.graph import DType, Graph, GraphError, Op, Shape, Tensor
 from jaxgraph.graph.errors import blame
+from jaxgraph.ops import traits_of
 from jaxgraph.reference import Array
 
 
@@ -165,15 +166,15 @@ def _channel_axis(graph: Graph, tensor: Tensor) -> int:
     while readers := graph.consumers[tensor.id]:
         if data_format := next(filter(None, (op.attrs.get("data_format") for op in readers)), None):
             return 1 if data_format == "NCX" else 3
-        if readers[0].outputs[0].shape != tensor.shape or readers[0].kind == "StaticTranspose":
+        if readers[0].outputs[0].shape != tensor.shape or traits_of(readers[0]).permutes:
             break
         tensor = readers[0].outputs[0]
     return 1
 
 
 def _dequantizer(graph: Graph, tensor: Tensor) -> Op | None:
-    readers = graph.consumers[tensor.id]
-    return next((op for op in readers if "Dequantize" in op.kind and op.inputs[0] == tensor), None)
+    readers = (op for op in graph.consumers[tensor.id] if op.inputs[0] == tensor)
+    return next((op for op in readers if traits_of(op).converts == "dequantize"), None)
 
 
 def _holds_real_values(graph: Graph, tensor: Tensor, data: _Data) -> bool:
@@ -190,6 +191,6 @@ def _quantized(graph: Graph, tensor: Tensor, arrays: dict[int, Array]) -> Array:
         cause = "--quantize-input needs scales per tensor or channel, in attributes or given inputs"
         raise GraphError(cause, op=op, source=graph.source)
     inputs = (op.outputs[0], *op.inputs[1:])
-    inverse = Op(op.id, op.kind.replace("Dequantize", "Quantize"), inputs, (tensor,), op.attrs)
+    inverse = Op(op.id, traits_of(op).inverse, inputs, (tensor,), op.attrs)
     (scaled,) = reference.evaluate(inverse, [arrays[t.id] for t in op.inputs])
     return reference.store(scaled, tensor.dtype)

@@ -9,7 +9,8 @@ from jaxgraph.compiler.arguments import listing
 from jaxgraph.frontend import infer
 from jaxgraph.frontend.inference import infer_op
 from jaxgraph.frontend.overrides import keeps_its_type, with_tensors
-from jaxgraph.graph import DType, Graph, GraphError, Op, Tensor
+from jaxgraph.graph import DType, Graph, GraphError, Op
+from jaxgraph.ops import inputs_with_role
 from jaxgraph.reference import Array
 
 _LARGEST = float(np.finfo(np.float16).max)
@@ -20,7 +21,11 @@ def in_f16(
 ) -> tuple[Graph, dict[int, Array]]:
     """Statistics, scales, inputs too large for f16, and ops that refuse f16 stay as they are."""
     wide = [t for t in graph.tensors.values() if t.dtype is DType.f32]
-    kept = {t.id for op in graph.ops for t in (*keeps_its_type(op), *_scales(op))}
+    kept = {
+        t.id
+        for op in graph.ops
+        for t in (*keeps_its_type(op), *inputs_with_role(op, "scale", "zero_point"))
+    }
     if large := [t for t in wide if t.id in arrays and _overflows(arrays[t.id])]:
         notes.append(f"--fp16-turbo: too large for f16, so left in f32: {listing(large)}")
         kept.update(t.id for t in large)
@@ -36,10 +41,6 @@ def in_f16(
         kept |= refused
     converted = {t.id: arrays[t.id].astype(t.dtype.numpy, copy=False) for t in halved.inputs}
     return infer(halved), converted
-
-
-def _scales(op: Op) -> tuple[Tensor, ...]:
-    return op.inputs[1:] if op.kind in ("DynamicQuantize", "DynamicDequantize") else ()
 
 
 def _overflows(array: Array) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from jaxgraph.graph import Op
+from jaxgraph.ops import traits_of
 from jaxgraph.ops.windows import Window
 
 _AXES = {1: "X", 2: "XY", 3: "XYZ"}  # innermost first
@@ -14,10 +15,11 @@ _MAX_VALUES = 8
 
 
 def parameters(op: Op) -> list[tuple[str, str]]:
-    has_named_axes = op.inputs[0].rank - 2 in _AXES
-    if has_named_axes and op.kind in ("Convolution", "ConvTranspose"):
+    traits = traits_of(op)
+    has_named_axes = op.inputs[0].rank - 2 in _AXES and not traits.gradient_of
+    if has_named_axes and traits.convolves:
         return list(_convolution(op))
-    if has_named_axes and op.kind in ("MaxPool", "AvgPool"):
+    if has_named_axes and traits.family == "pooling":
         return list(_pooling(op))
     return [(key, _value(value)) for key, value in op.attrs.items() if value not in (None, ())]
 

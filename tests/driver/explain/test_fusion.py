@@ -9,8 +9,8 @@ from explained import two_layers
 
 from jaxgraph import Builder, Pat, explain, implementation, load, rewrite
 from jaxgraph.driver.explain import reading as reasons
-from jaxgraph.driver.work import total_flops
 from jaxgraph.kernels.cpu.target.host import host
+from jaxgraph.ops import total_flops
 
 generated = pytest.mark.skipif(host() is None, reason="no kernels are generated for this CPU")
 
