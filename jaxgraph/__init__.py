@@ -14,7 +14,7 @@ _HOMES = {
     "GraphError": "graph",
     "Pat": "frontend.patterns",
     "Program": "compiler",
-    "bench": "driver.runner",
+    "bench": "driver.bench.runner",
     "check": "driver.check",
     "compile": "compiler",
     "explain": "report.explain.api",
@@ -32,9 +32,9 @@ if TYPE_CHECKING:
     from jaxgraph.compiler import Program as Program
     from jaxgraph.compiler import compile as compile
     from jaxgraph.compiler import to_jax as to_jax
+    from jaxgraph.driver.bench.runner import bench as bench
     from jaxgraph.driver.check import check as check
     from jaxgraph.driver.fill import sample_inputs as sample_inputs
-    from jaxgraph.driver.runner import bench as bench
     from jaxgraph.frontend import Builder as Builder
     from jaxgraph.frontend import load as load
     from jaxgraph.frontend.custom_ops import op as op

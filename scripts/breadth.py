@@ -39,7 +39,7 @@ def prepare(contender: str, document: Document) -> bool:
         import onednn  # before NumPy
     from jaxgraph.compiler import Options
     from jaxgraph.driver.fill import sample_inputs
-    from jaxgraph.driver.variants import Contender
+    from jaxgraph.driver.timing.contender import Contender
     from jaxgraph.frontend import load
 
     inputs = sample_inputs(graph := load(document))
@@ -100,7 +100,7 @@ def documents(words: Sequence[str], match: re.Pattern[str]) -> Iterator[tuple[st
     import single_ops
 
     from jaxgraph.cli.benchdnn import DEFAULTS
-    from jaxgraph.driver.commandline import CommandLine
+    from jaxgraph.driver.benchdnn.commandline import CommandLine
     from jaxgraph.graph import GraphError, serialize
 
     cases = CommandLine(DEFAULTS).read(words).cases

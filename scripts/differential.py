@@ -13,7 +13,8 @@ from pathlib import Path
 
 import jax
 
-from jaxgraph.driver.check import VARIANTS, check, expect
+from jaxgraph.driver.check import check, expect
+from jaxgraph.driver.check.checker import VARIANTS
 from jaxgraph.graph import Graph, serialize
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from jaxgraph.driver.results import Status
+from jaxgraph.driver.status import Status
 
 _leaked = []
 

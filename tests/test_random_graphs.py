@@ -4,7 +4,8 @@ import pytest
 from random_graphs import random_graph
 from random_ops import RECIPES
 
-from jaxgraph.driver.check import VARIANTS, check, expect
+from jaxgraph.driver.check import check, expect
+from jaxgraph.driver.check.checker import VARIANTS
 from jaxgraph.reference import REFERENCES
 
 

@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from jaxgraph.cli.precheck import refusals
     from jaxgraph.driver.environment import own_process
-    from jaxgraph.driver.processes import start_ahead
+    from jaxgraph.driver.executors.processes import start_ahead
     from jaxgraph.graph import GraphError
 
     own_process()

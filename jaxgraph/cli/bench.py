@@ -7,7 +7,7 @@ import argparse
 from dataclasses import replace
 
 from jaxgraph.cli.sweep import DEFAULT_CASES, add_sweep_options, sweep_with_tables
-from jaxgraph.driver.commandline import CommandLine
+from jaxgraph.driver.benchdnn.commandline import CommandLine
 from jaxgraph.report.explain.page import bench_page
 
 

@@ -8,8 +8,8 @@ import sys
 
 from jaxgraph.cli import BAD_INPUT, FAILED, print_error
 from jaxgraph.cli.sweep import add_sweep_options, no_case_left, sweep, text_stream
-from jaxgraph.driver.commandline import CommandLine, UnknownOption
-from jaxgraph.driver.knobs import parse_summary
+from jaxgraph.driver.benchdnn.commandline import CommandLine, UnknownOption
+from jaxgraph.driver.benchdnn.knobs import parse_summary
 from jaxgraph.graph import GraphError
 from jaxgraph.report.benchdnn import BenchdnnView
 from jaxgraph.report.text import printable

@@ -6,7 +6,7 @@ With no case, it takes a few shipped ones.
 import argparse
 
 from jaxgraph.cli.sweep import DEFAULT_CASES, add_sweep_options, sweep_with_tables
-from jaxgraph.driver.commandline import CommandLine
+from jaxgraph.driver.benchdnn.commandline import CommandLine
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ import math
 import sys
 
 from jaxgraph.cli import FAILED
-from jaxgraph.driver.regression import Outcome, compare_results, environment_changes
+from jaxgraph.driver.timing.regression import Outcome, compare_results, environment_changes
 from jaxgraph.graph import GraphError
 from jaxgraph.report.changes import print_changes
 from jaxgraph.report.result_reader import read_results

@@ -13,9 +13,9 @@ from rich.progress import track
 from jaxgraph.cli import FAILED, print_error
 from jaxgraph.cli.options import add_case_options, one_case
 from jaxgraph.driver import values
-from jaxgraph.driver.explain.inquiry import Inquiry
-from jaxgraph.driver.explain.stages import STAGES, emit
-from jaxgraph.driver.results import Verdict
+from jaxgraph.driver.bench.inquiry import Inquiry
+from jaxgraph.driver.explain.listings import STAGES, emit
+from jaxgraph.driver.status import Verdict
 from jaxgraph.graph import GraphError, Tensor
 from jaxgraph.graph.errors import blame
 from jaxgraph.report.explain.dot import check_dot_target, to_dot, write_dot

@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Callable
 
 from jaxgraph.cli.devices import cpu_devices_needed, provide_cpu_devices
+from jaxgraph.driver.benchdnn.commandline import CommandLine
+from jaxgraph.driver.benchdnn.knobs import KNOBS, Knob
 from jaxgraph.driver.cases import Case
-from jaxgraph.driver.commandline import CommandLine
-from jaxgraph.driver.knobs import KNOBS, Knob
 from jaxgraph.graph import GraphError
 
 _CHOOSING = """choosing cases:

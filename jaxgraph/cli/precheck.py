@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from jaxgraph.driver.batch import Lookup, read_words
-from jaxgraph.driver.conv.descriptor import looks_like_descriptor
+from jaxgraph.driver.benchdnn.batch import Lookup, read_words
+from jaxgraph.driver.benchdnn.conv.descriptor import looks_like_descriptor
 from jaxgraph.graph import GraphError, deserialize
 from jaxgraph.graph.errors import blame
 

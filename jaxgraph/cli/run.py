@@ -99,7 +99,7 @@ class _Job:
     row: str
     args: argparse.Namespace
     request: Request
-    targets: Sequence[outputs.Target]
+    targets: Sequence[outputs.OutputFile]
 
     @classmethod
     def of(cls, args: argparse.Namespace, row: str) -> _Job:

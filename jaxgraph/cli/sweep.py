@@ -15,10 +15,10 @@ from typing import Protocol, TextIO
 from jaxgraph.cli import BAD_INPUT, FAILED
 from jaxgraph.cli.devices import cpu_devices_needed, provide_cpu_devices
 from jaxgraph.cli.options import add_case_options
+from jaxgraph.driver.bench.runner import run_case
 from jaxgraph.driver.cases import Case
+from jaxgraph.driver.executors.workers import Executor, InProcess, Workers
 from jaxgraph.driver.results import CaseResult
-from jaxgraph.driver.runner import run_case
-from jaxgraph.driver.workers import Executor, InProcess, Workers
 from jaxgraph.frontend import cases_folder
 from jaxgraph.graph import GraphError
 from jaxgraph.report.csv_file import to_csv
@@ -156,7 +156,7 @@ def _cluster(args: argparse.Namespace) -> Executor:
     if not find_spec("distributed"):
         hint = "pip install 'jaxgraph[cluster]'"
         raise GraphError("Dask is not installed", hint=hint, source="--scheduler")
-    from jaxgraph.driver.cluster import Cluster
+    from jaxgraph.driver.executors.cluster import Cluster
 
     def notify(message: str) -> None:
         print(f"note: {printable(message)}", file=sys.stderr)

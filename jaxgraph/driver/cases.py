@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from jaxgraph.compiler import Options
-from jaxgraph.driver.cold import ColdCache
-from jaxgraph.driver.results import CaseResult, Verdict
+from jaxgraph.driver.results import CaseResult
+from jaxgraph.driver.status import Verdict
 from jaxgraph.driver.timing import Budget
+from jaxgraph.driver.timing.cold import ColdCache
 from jaxgraph.frontend import infer, load, parse
 from jaxgraph.frontend.overrides import Overrides, apply
 from jaxgraph.frontend.plugins import Plugin

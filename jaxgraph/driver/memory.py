@@ -2,7 +2,7 @@
 
 from jaxgraph.driver.cases import Settings
 from jaxgraph.driver.environment import available_bytes
-from jaxgraph.driver.results import Status, Verdict
+from jaxgraph.driver.status import Status, Verdict
 from jaxgraph.graph import Graph
 
 _REFERENCE_BYTES_PER_ELEMENT = 12  # float64, and half as much again for temporaries

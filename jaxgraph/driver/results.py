@@ -5,43 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from enum import StrEnum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from jaxgraph.driver.explain.explanation import Explanation
+from jaxgraph.driver.explain.info import EventInfo
+from jaxgraph.driver.status import Status, Verdict
 from jaxgraph.driver.timing import Ratio, Timing, ratio
-
-if TYPE_CHECKING:
-    from jaxgraph.driver.explain.explanation import Explanation
-    from jaxgraph.driver.info import EventInfo
-
-
-class Status(StrEnum):
-    """benchdnn's statuses."""
-
-    PASSED = "PASSED"
-    INITIALIZED = "INITIALIZED"
-    EXECUTED = "EXECUTED"
-    LISTED = "LISTED"
-    MISTRUSTED = "MISTRUSTED"
-    SKIPPED = "SKIPPED"
-    UNIMPLEMENTED = "UNIMPLEMENTED"
-    INVALID_ARGUMENTS = "INVALID_ARGUMENTS"
-    FAILED = "FAILED"
-    UNTESTED_FAILED = "UNTESTED_FAILED"
-
 
 _GOOD = (Status.PASSED, Status.INITIALIZED, Status.EXECUTED)
 _BAD = (Status.UNIMPLEMENTED, Status.INVALID_ARGUMENTS, Status.FAILED, Status.UNTESTED_FAILED)
-
-
-class Verdict(Exception):
-    """Raised to end a case early, with a short `reason` and a longer `message`."""
-
-    def __init__(
-        self, status: Status, reason: str = "", message: str = "", bad_input: bool = False
-    ) -> None:
-        super().__init__(status, reason, message, bad_input)
-        self.status, self.reason, self.message, self.bad_input = status, reason, message, bad_input
 
 
 @dataclass

@@ -8,7 +8,8 @@ from collections.abc import Collection, Sequence
 from typing import TextIO
 
 from jaxgraph.driver.cases import Case
-from jaxgraph.driver.results import CaseResult, Status, tally
+from jaxgraph.driver.results import CaseResult, tally
+from jaxgraph.driver.status import Status
 from jaxgraph.report.benchdnn_summary import summary_blocks, total_line
 from jaxgraph.report.perf import perf_header, perf_row
 from jaxgraph.report.text import printable

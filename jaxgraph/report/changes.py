@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from jaxgraph.driver.regression import Change, Entry, Outcome
-from jaxgraph.driver.timing import CONFIDENCE, Ratio
+from jaxgraph.driver.timing import Ratio
+from jaxgraph.driver.timing.regression import Change, Entry, Outcome
+from jaxgraph.driver.timing.rounds import CONFIDENCE
 from jaxgraph.report.text import counted, figure, printable, size
 
 _VERSIONS = ("jaxgraph", "jax", "jaxlib", "llvmlite", "numpy", "python")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxgraph.compiler import Executable
-from jaxgraph.driver.info import subgraph
+from jaxgraph.driver.explain.info import subgraph
 from jaxgraph.graph import Graph, serialize
 from jaxgraph.graph.files import write_atomically
 from jaxgraph.report.text import printable

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxgraph import reference
 from jaxgraph.compiler.arguments import listing
-from jaxgraph.driver import tensor_files
+from jaxgraph.driver.run import tensor_files
 from jaxgraph.driver.run.inputs import split_key
 from jaxgraph.driver.run.session import Outcome
 from jaxgraph.graph import DType, Graph, GraphError, Op, Tensor
@@ -22,7 +22,7 @@ from jaxgraph.report.text import figure
 
 
 @dataclass(frozen=True)
-class Target:
+class OutputFile:
     """A file to write, and the tensors that go into it."""
 
     path: Path
@@ -35,7 +35,7 @@ class Target:
         write_atomically(self.path, tensor_files.encode(arrays, self.path.suffix.lower()))
 
 
-def targets(graph: Graph, texts: Sequence[str]) -> list[Target]:
+def targets(graph: Graph, texts: Sequence[str]) -> list[OutputFile]:
     """`KEY=FILE` takes any op's result, an archive all outputs, and other files one each."""
     found, in_turn = [], iter(graph.outputs)
     for key, name in map(split_key, texts):
@@ -45,13 +45,13 @@ def targets(graph: Graph, texts: Sequence[str]) -> list[Target]:
                 hint = f"end its name with one of {', '.join(tensor_files.SUFFIXES)}"
                 raise GraphError("its format is unknown", hint=hint)
             if not key and path.suffix.lower() in tensor_files.ARCHIVES:
-                found.append(Target(path, graph.outputs))
+                found.append(OutputFile(path, graph.outputs))
                 continue
             tensor = graph.find(key) if key else next(in_turn, None)
             if tensor is None or tensor.id not in graph.producers:
                 cause = f"{key!r} is not the result of an op" if key else "no output is left for it"
                 raise GraphError(cause, hint=f"the outputs are {listing(graph.outputs)}")
-            found.append(Target(path, [tensor]))
+            found.append(OutputFile(path, [tensor]))
     return found
 
 

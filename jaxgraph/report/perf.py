@@ -6,9 +6,9 @@ import re
 
 import psutil
 
+from jaxgraph.driver.benchdnn.template import FIELD, OLD_FIELD, OLD_NAMES, is_old, resolve_template
 from jaxgraph.driver.cases import Case
 from jaxgraph.driver.results import CaseResult
-from jaxgraph.driver.template import FIELD, OLD_FIELD, OLD_NAMES, is_old, resolve_template
 
 _UNITS = {"": 1.0, "K": 1e3, "M": 1e6, "G": 1e9}
 _STAT_NAMES = {"": "", "-": "min_", "0": "avg_", "+": "max_"}

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from jaxgraph.driver.regression import Entry, Results
-from jaxgraph.driver.results import Status
+from jaxgraph.driver.status import Status
+from jaxgraph.driver.timing.regression import Entry, Results
 from jaxgraph.graph import GraphError, deserialize
 from jaxgraph.graph.errors import blame
 

@@ -13,8 +13,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from jaxgraph.driver.cases import Case
-from jaxgraph.driver.results import CaseResult, Status, tally
-from jaxgraph.driver.timing import CONFIDENCE, Ratio, ratio
+from jaxgraph.driver.results import CaseResult, tally
+from jaxgraph.driver.status import Status
+from jaxgraph.driver.timing import Ratio, ratio
+from jaxgraph.driver.timing.rounds import CONFIDENCE
 from jaxgraph.report.text import counted, figure, printable
 from jaxgraph.report.verbose import verbose_block, verbose_line
 

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from jaxgraph.compiler.events import Event
 from jaxgraph.driver.environment import environment
-from jaxgraph.driver.info import EventInfo, OpInfo, describe
+from jaxgraph.driver.explain.info import EventInfo, OpInfo, describe
 from jaxgraph.graph import GraphError, Tensor
 from jaxgraph.report.text import figure, printable
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jaxgraph.compiler import Options, Program
 from jaxgraph.compiler.arguments import at_shapes, by_id
-from jaxgraph.driver.tensor_files import fit, read_arrays
+from jaxgraph.driver.run.tensor_files import fit, read_arrays
 from jaxgraph.frontend import load
 from jaxgraph.frontend.inference import infer_known
 from jaxgraph.graph import Graph, GraphError, Shape, Tensor, deserialize

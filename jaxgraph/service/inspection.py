@@ -4,10 +4,10 @@ import reprlib
 
 import numpy as np
 
+from jaxgraph.driver.bench.runner import bench
 from jaxgraph.driver.cases import Settings
 from jaxgraph.driver.environment import environment
 from jaxgraph.driver.memory import estimate_bytes
-from jaxgraph.driver.runner import bench
 from jaxgraph.graph import Graph, GraphError
 from jaxgraph.graph.errors import blame, suggest
 from jaxgraph.report.explain.api import Explained, explain

@@ -19,7 +19,7 @@ import numpy as np
 
 from jaxgraph.compiler import Options
 from jaxgraph.driver.timing import Budget, measure
-from jaxgraph.driver.variants import Contender
+from jaxgraph.driver.timing.contender import Contender
 from jaxgraph.graph import Graph, serialize
 from peers.common import Arrays, Runner
 

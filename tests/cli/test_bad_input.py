@@ -12,10 +12,10 @@ import pytest
 from command import jaxgraph, small_layer
 
 from jaxgraph import GraphError, load, save
-from jaxgraph.driver.commandline import CommandLine
-from jaxgraph.driver.conv.descriptor import parse_descriptor
-from jaxgraph.driver.results import Verdict
+from jaxgraph.driver.benchdnn.commandline import CommandLine
+from jaxgraph.driver.benchdnn.conv.descriptor import parse_descriptor
 from jaxgraph.driver.run.table import read_rows
+from jaxgraph.driver.status import Verdict
 from jaxgraph.graph import deserialize, limits, serialize
 
 LIST = ("benchdnn", "--graph", "--mode=L")

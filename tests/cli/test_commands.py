@@ -13,7 +13,7 @@ from jaxgraph import save
 from jaxgraph.cli import COMMANDS, sweep
 from jaxgraph.cli.benchdnn import DEFAULTS
 from jaxgraph.compiler import Bound
-from jaxgraph.driver.commandline import CommandLine
+from jaxgraph.driver.benchdnn.commandline import CommandLine
 
 CASE = "--case=layer.json"
 HERE = ("--jobs=0", "--kernels=xla")

@@ -5,7 +5,7 @@ import pytest
 from command import jaxgraph
 from explained import NASTY
 
-from jaxgraph.driver.regression import Entry, Outcome, Results, compare_results
+from jaxgraph.driver.timing.regression import Entry, Outcome, Results, compare_results
 from jaxgraph.report.text import printable
 
 STEADY = [1.0, 1.01, 0.99, 1.02, 0.98, 1.0, 1.01]

@@ -14,7 +14,8 @@ from layer import WEIGHTS, assert_close, assert_dense, dense, noise
 import jaxgraph
 from jaxgraph import Builder
 from jaxgraph.compiler import aligned_empty, buffers, hlo, workspace
-from jaxgraph.driver.timing import Budget, measure, page_fault_notes
+from jaxgraph.driver.timing import Budget, measure
+from jaxgraph.driver.timing.rounds import page_fault_notes
 from jaxgraph.graph import DType
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.target.host import host

@@ -4,7 +4,7 @@ import pytest
 from command import small_layer
 
 from jaxgraph import Builder, GraphError, load
-from jaxgraph.driver.knobs import KNOBS
+from jaxgraph.driver.benchdnn.knobs import KNOBS
 from jaxgraph.frontend.overrides import Overrides, apply
 
 GRAPH_KNOBS = {knob.name: knob for knob in KNOBS if "graph" in knob.drivers}

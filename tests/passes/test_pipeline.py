@@ -10,7 +10,7 @@ import jaxgraph
 from jaxgraph import Builder, GraphError, Pat, rewrite
 from jaxgraph.compiler import Options, events
 from jaxgraph.compiler.extensions import optimized
-from jaxgraph.driver.info import describe
+from jaxgraph.driver.explain.info import describe
 from jaxgraph.graph import Origin, serialize
 from jaxgraph.passes.context import Context
 from jaxgraph.passes.pipeline import optimize, run_passes

@@ -4,7 +4,8 @@ import pytest
 from rich.console import Console
 
 from jaxgraph.driver.cases import Case, Settings
-from jaxgraph.driver.results import CaseResult, Status, Variant
+from jaxgraph.driver.results import CaseResult, Variant
+from jaxgraph.driver.status import Status
 from jaxgraph.driver.timing import Timing
 from jaxgraph.report.perf import perf_header, perf_row
 from jaxgraph.report.tables import TableView

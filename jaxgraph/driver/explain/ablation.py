@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from jaxgraph.driver.explain.fusion import Fusion
 from jaxgraph.driver.timing import Budget, Ratio, Run, measure, ratio
-from jaxgraph.driver.variants import Contender
+from jaxgraph.driver.timing.contender import Contender
 from jaxgraph.graph import Graph, GraphError, Tensor
 from jaxgraph.passes.sharing import is_shared
 from jaxgraph.reference import Array
@@ -60,6 +60,6 @@ def ablate_edges(
             fused_ms=timings["fused"].median_ms,
             cut_ms=timings["cut"].median_ms,
             gain=ratio(timings["cut"].rounds_ms, timings["fused"].rounds_ms),
-            kernels=cut.describe().kernels,
+            kernels=cut.kernel_count,
         )
         del cut

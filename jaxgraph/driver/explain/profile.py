@@ -13,7 +13,8 @@ import jax
 
 from jaxgraph.compiler import Executable, events
 from jaxgraph.driver.explain.fusion import Fusion
-from jaxgraph.driver.timing import MIN_ROUNDS, Budget, Run, measure
+from jaxgraph.driver.timing import Budget, Run, measure
+from jaxgraph.driver.timing.rounds import MIN_ROUNDS
 from jaxgraph.graph import GraphError
 from jaxgraph.kernels.cpu.runtime import unwritten
 

@@ -12,7 +12,7 @@ from jaxgraph.compiler import Options
 from jaxgraph.compiler.options import find_device
 from jaxgraph.driver.explain.fusion import Fusion, Kernel
 from jaxgraph.driver.timing import Budget, measure
-from jaxgraph.driver.variants import Contender
+from jaxgraph.driver.timing.contender import Contender
 from jaxgraph.frontend import Builder
 from jaxgraph.graph import DType, Graph, Tensor
 from jaxgraph.ops import flops, total_flops, traits_of

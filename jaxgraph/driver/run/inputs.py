@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxgraph import reference
 from jaxgraph.compiler.arguments import at_shapes, by_id, listing
-from jaxgraph.driver import tensor_files
 from jaxgraph.driver.fill import sample_inputs
+from jaxgraph.driver.run import tensor_files
 from jaxgraph.driver.run.numbers import parse_numbers, read_numbers
 from jaxgraph.graph import DType, Graph, GraphError, Op, Shape, Tensor
 from jaxgraph.graph.errors import blame

@@ -12,9 +12,9 @@ import numpy as np
 from jaxgraph.compiler import Bound, Options, Program
 from jaxgraph.driver.cases import Case
 from jaxgraph.driver.memory import require_memory
-from jaxgraph.driver.results import Verdict
 from jaxgraph.driver.run.inputs import Sources, gather
 from jaxgraph.driver.run.turbo import in_f16
+from jaxgraph.driver.status import Verdict
 from jaxgraph.driver.timing import Budget, measure
 from jaxgraph.graph import Graph, GraphError, Tensor
 from jaxgraph.reference import Array

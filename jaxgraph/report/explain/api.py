@@ -10,12 +10,12 @@ from typing import Any
 from rich.console import RenderableType
 
 from jaxgraph.compiler import Executable, Options
+from jaxgraph.driver.bench.inquiry import Inquiry
 from jaxgraph.driver.cases import Settings
-from jaxgraph.driver.check import with_inputs
-from jaxgraph.driver.explain import stages
+from jaxgraph.driver.check.checker import with_inputs
+from jaxgraph.driver.explain import listings
 from jaxgraph.driver.explain.explanation import Explanation
-from jaxgraph.driver.explain.inquiry import Inquiry
-from jaxgraph.driver.results import Verdict
+from jaxgraph.driver.status import Verdict
 from jaxgraph.graph import Graph, GraphError
 from jaxgraph.report.explain import dot, page, record, tree
 from jaxgraph.report.text import make_console
@@ -27,7 +27,7 @@ class Explained(Explanation):
 
     def emit(self, stage: str) -> str:
         """The program as `jaxpr`, `stablehlo`, `hlo`, `llvm` or `asm`."""
-        return stages.emit(self.executable, stage)
+        return listings.emit(self.executable, stage)
 
     def to_dict(self) -> dict[str, Any]:
         return record.to_record(self)

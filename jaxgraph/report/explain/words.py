@@ -10,7 +10,7 @@ from jaxgraph.driver.explain.ablation import Ablation
 from jaxgraph.driver.explain.explanation import Explanation
 from jaxgraph.driver.explain.fusion import Buffer, Fusion, Kernel, Rewritten
 from jaxgraph.driver.explain.reading import UNUSED
-from jaxgraph.driver.timing import CONFIDENCE
+from jaxgraph.driver.timing.rounds import CONFIDENCE
 from jaxgraph.graph import Op
 from jaxgraph.report.text import counted, figure, operations, printable, size
 

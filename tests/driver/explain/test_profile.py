@@ -8,7 +8,7 @@ from jaxgraph.driver.explain.profile import Span, profile_kernels, share_time
 from jaxgraph.driver.explain.reading import describe_fusion
 from jaxgraph.driver.explain.roofline import Roofline, product_type, standing
 from jaxgraph.driver.timing import Budget
-from jaxgraph.driver.variants import Contender
+from jaxgraph.driver.timing.contender import Contender
 from jaxgraph.frontend import shipped_cases
 
 ONCE = Budget(runs=1, warm_up=False)

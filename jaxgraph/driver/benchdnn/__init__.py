@@ -1,0 +1,1 @@
+"""benchdnn's command line, knobs, batch files and descriptors, read into cases."""

@@ -1,0 +1,200 @@
+"""Compares a compiled graph with the NumPy reference."""
+
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxgraph import compiler
+from jaxgraph.compiler import forks
+from jaxgraph.compiler.arguments import Arguments, as_array, at_shapes, by_id
+from jaxgraph.driver.check.comparison import Comparison
+from jaxgraph.driver.check.diagnosis import first_divergence
+from jaxgraph.driver.check.expectation import Expectation
+from jaxgraph.driver.check.tolerance import Winograd
+from jaxgraph.graph import Graph, GraphError, Op
+from jaxgraph.reference import Array, store
+
+CheckStatus = Literal["PASSED", "FAILED", "MISTRUSTED"]
+Outputs = Mapping[int, Any]
+Runnable = compiler.Program | Callable[[Mapping[int, Array]], Outputs]
+
+VARIANTS = {"unfused": {"policy": "debug"}, "xla": {"policy": "fusion", "kernels": "xla"}}
+
+
+@dataclass(frozen=True, repr=False)
+class CheckResult:
+    status: CheckStatus
+    message: str
+    outputs: tuple[Comparison, ...] = ()
+    seed: int = 0
+    # The diagnosis of a failure:
+    op: Op | None = None  # the first that diverges
+    agrees: Mapping[str, bool] = field(default_factory=dict)  # for "unfused" and "xla"
+    command: str = ""  # repeats it; empty if the command line cannot
+
+    def __repr__(self) -> str:
+        return f"{self.status}: {self.message}"
+
+    @property
+    def passed(self) -> bool:
+        """No element is wrong. That includes MISTRUSTED."""
+        return self.status != "FAILED"
+
+    @property
+    def widened(self) -> bool:
+        """Some output agrees only within a widened tolerance."""
+        return any(c.widened for c in self.outputs)
+
+    @property
+    def errors(self) -> int:
+        return sum(c.mismatches for c in self.outputs)
+
+    @property
+    def total(self) -> int:
+        return sum(c.tensor.size for c in self.outputs)
+
+    @property
+    def relative_error(self) -> float:
+        return max((c.relative_error for c in self.outputs), default=0.0)
+
+
+def check(
+    graph: Graph,
+    *,
+    seed: int = 0,
+    inputs: Arguments | None = None,
+    program: Runnable | None = None,
+    expected: Expectation | None = None,
+    exact: bool = False,
+    diagnose: bool = True,
+    **options: Any,
+) -> CheckResult:
+    """Run `graph`, compiled with `options`, and compare its outputs with the reference.
+
+    `inputs` replaces some or all of the seeded fill, and `exact` allows no error at all.
+    `program` is judged instead of a fresh compile; any callable from inputs to outputs will do.
+    To judge several against one reference run, pass each the same `expected`, from `expect`.
+    """
+    forks.refuse_if_forked()
+    if isinstance(program, compiler.Program):
+        _require_constants(program, expected.inputs if expected else by_id(graph, inputs or {}))
+        options = keywords(program.options)
+    expected = expected or expect(graph, seed=seed, inputs=inputs, exact=exact)
+    comparisons = _compare(expected, program, options)
+    if not (wrong := [c for c in comparisons if not c.passed]):
+        if doubt := "; ".join(f"tensor {c.tensor.id} {c.doubt}" for c in comparisons if c.doubt):
+            return CheckResult("MISTRUSTED", f"the values agree, but {doubt}", comparisons, seed)
+        return CheckResult("PASSED", "\n".join(map(str, comparisons)), comparisons, seed)
+    result = CheckResult("FAILED", "\n".join(map(str, wrong)), comparisons, seed)
+    if not diagnose or not isinstance(program, compiler.Program | None):
+        return result
+    repeatable = graph.source and inputs is None and not (expected.exact or options.get("place"))
+    repeatable = repeatable and not options.get("extensions")
+    command = _command(graph.source, seed, compiler.Options(**options)) if repeatable else ""
+    return _diagnosed(replace(result, command=command), wrong[0], expected, options)
+
+
+def expect(
+    graph: Graph, *, seed: int = 0, inputs: Mapping[int, Any] | None = None, exact: bool = False
+) -> Expectation:
+    """Fill the inputs that are not given, and run the reference."""
+    if inputs is None:
+        return Expectation.sample(graph, seed, exact=exact)
+    graph, given = with_inputs(graph, inputs)
+    return Expectation.sample(graph, seed, given, exact=exact)
+
+
+def with_inputs(graph: Graph, inputs: Arguments) -> tuple[Graph, dict[int, Array]]:
+    """Some of the inputs by id, rounded to their declared types, and `graph` at their shapes."""
+    forks.refuse_if_forked()
+    given = {
+        i: store(np.asarray(as_array(x, graph.tensors[i])), graph.tensors[i].dtype)
+        for i, x in by_id(graph, inputs).items()
+    }
+    return at_shapes(graph, {t.id: given.get(t.id, t).shape for t in graph.inputs}), given
+
+
+def keywords(options: compiler.Options) -> dict[str, Any]:
+    return {f.name: getattr(options, f.name) for f in fields(options)}
+
+
+def _require_constants(program: compiler.Program, inputs: Mapping[int, Any]) -> None:
+    for tensor in program.graph.inputs:
+        if tensor.id not in inputs and tensor not in program.inputs:
+            raise GraphError(
+                f"the program was compiled with constant {tensor.id}, which the reference needs",
+                hint="pass the same constants as `inputs`",
+                source=program.graph.source,
+            )
+
+
+def _compare(
+    expected: Expectation, program: Runnable | None, options: Mapping[str, Any]
+) -> tuple[Comparison, ...]:
+    outputs = _run(expected, program, options)
+    return expected.compare(outputs, _may_use_winograd(compiler.Options(**options)))
+
+
+def _may_use_winograd(options: compiler.Options) -> Winograd:
+    if any(engine.startswith("gpu") for engine in (options.engine, *options.place.values())):
+        return True  # cuDNN chooses for itself
+    return options.kernels != "xla" and options.winograd
+
+
+def _run(expected: Expectation, program: Runnable | None, options: Mapping[str, Any]) -> Outputs:
+    """Run as `bench` does: constants given at compile time, the rest bound in declared order."""
+    graph, inputs = expected.graph, expected.inputs
+    if program is None:
+        constants = {t.id: inputs[t.id] for t in graph.inputs if t.role == "constant"}
+        program = compiler.compile(graph, constants, **options)
+    if not isinstance(program, compiler.Program):
+        return program(inputs)
+    bound = program.bind({t.id: inputs[t.id] for t in program.inputs})
+    bound.poison()
+    bound()
+    return bound.outputs()
+
+
+def _agrees(expected: Expectation, options: Mapping[str, Any]) -> bool:
+    return all(c.passed for c in _compare(expected, None, options))
+
+
+def _diagnosed(
+    result: CheckResult, wrong: Comparison, expected: Expectation, options: Mapping[str, Any]
+) -> CheckResult:
+    def fails(part: Graph) -> bool:
+        op_ids = {op.id for op in part.ops}
+        inner = {
+            "cuts": [i for i in options.get("cuts", ()) if part.consumers.get(i)],
+            "place": {i: engine for i, engine in options.get("place", {}).items() if i in op_ids},
+        }
+        partial = Expectation(part, expected.inputs, exact=expected.exact)
+        return not _agrees(partial, {**options, **inner})
+
+    op = first_divergence(expected.graph, wrong.tensor, fails)
+    agrees = {name: _agrees(expected, {**options, **own}) for name, own in VARIANTS.items()}
+    verdicts = {name: "agrees" if agreed else "fails too" for name, agreed in agrees.items()}
+    lines = [
+        result.message,
+        f"first op to diverge: op {op.id} ({op.kind})" if op else "",
+        f"the unfused program {verdicts['unfused']}; the XLA-only program {verdicts['xla']}",
+        f"repeat with: {result.command}" if result.command else "",
+    ]
+    return replace(result, message="\n".join(filter(None, lines)), op=op, agrees=agrees)
+
+
+def _command(source: str, seed: int, options: compiler.Options) -> str:
+    words = [
+        "jaxgraph",
+        "bench" if options.policy == "debug" else "check",  # bench checks the unfused program too
+        f"--seed={seed}",
+        f"--engine={options.engine}" * (options.engine != "cpu"),
+        "--kernels=xla" * (options.kernels == "xla"),
+        {True: "", False: "--no-winograd", "always": "--alg=wino"}[options.winograd],
+        f"--cut={'+'.join(map(str, options.cuts))}" * bool(options.cuts),
+        source,
+    ]
+    return shlex.join(filter(None, words))

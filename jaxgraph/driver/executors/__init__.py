@@ -1,0 +1,1 @@
+"""Where cases run: in this process, in child processes, or on a cluster."""
