@@ -26,7 +26,8 @@ from pathlib import Path
 from typing import Any
 
 SHORTEST_MS = 0.1  # in oneDNN; below this, a call's overhead is most of the time
-TURNS, TURN_S, SLOW_S = 2, 0.03, 0.1
+TURNS, TURN_MS = 2, 30
+SLOW_MS = 100  # one run of this length is evidence enough
 
 Document = dict[str, Any]
 _run: Callable[[], object]  # in each contender's process
@@ -55,13 +56,13 @@ def prepare(contender: str, document: Document) -> bool:
 
 
 def median_ms() -> float:
-    samples: list[float] = []
-    while sum(samples) < (TURN_S if len(samples) >= 5 else SLOW_S):
-        start = time.perf_counter()
-        _run()
-        samples.append(time.perf_counter() - start)
+    from jaxgraph.driver.timing import Budget, measure  # not before `prepare` has loaded oneDNN
+
+    timing = measure({"run": _run}, Budget(runs=1, warm_up=False))["run"]
+    if timing.median_ms < SLOW_MS:
+        timing = measure({"run": _run}, Budget(TURN_MS, warm_up=False))["run"]
     time.sleep(0.01)  # until its threads have stopped spinning
-    return statistics.median(samples) * 1e3
+    return timing.median_ms
 
 
 class Worker:
@@ -90,7 +91,7 @@ def race(theirs: Worker, ours: Worker, document: Document) -> tuple[float, float
     if not theirs.takes(document) or (first := theirs.time()) < SHORTEST_MS:
         return None
     ours.takes(document)
-    if first > SLOW_S * 1e3:
+    if first > SLOW_MS:
         return first, ours.time()
     turns = [(first, ours.time()), *((theirs.time(), ours.time()) for _ in range(TURNS - 1))]
     return min(x for x, _ in turns), min(y for _, y in turns)

@@ -170,7 +170,8 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--json", type=Path, help="save the times here after each case")
     args = parser.parse_args(words)
     on_gpu = args.engine.startswith("gpu")
-    args.peers = args.peers.split(",") if args.peers else GPU_PEERS[:1] if on_gpu else CPU_PEERS
+    usual_peers = GPU_PEERS[:1] if on_gpu else CPU_PEERS
+    args.peers = args.peers.split(",") if args.peers else usual_peers
     if unknown := set(args.peers) - set(GPU_PEERS if on_gpu else CPU_PEERS):
         parser.error(f"no peer {unknown.pop()} on {args.engine}")
     return args

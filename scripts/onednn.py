@@ -15,9 +15,6 @@ import json
 import multiprocessing
 import os
 import re
-import statistics
-import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -259,14 +256,3 @@ class Oracle:
         except BrokenProcessPool:
             self.pool = None
             raise Unsupported("oneDNN crashed") from None
-
-
-def median_ms(run: Callable[[], object], seconds: float = 0.5) -> float:
-    run()
-    run()
-    samples, stop = [], time.perf_counter() + seconds
-    while len(samples) < 5 or time.perf_counter() < stop:
-        start = time.perf_counter()
-        run()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples) * 1e3

@@ -6,7 +6,6 @@ python scripts/serve_load.py soak       many clients, mixed shapes, every value 
 
 import argparse
 import multiprocessing
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,7 @@ import psutil
 import tritonclient.http as triton
 
 import jaxgraph
+from jaxgraph.driver.timing import Budget, measure
 
 WIDTH = 64
 ROWS = (1, 2, 3, 5, 8, 13, 16, 31, 32, 64, 100, 128)
@@ -64,12 +64,7 @@ def infer(client, model, x, binary):
 
 
 def median_ms(call, *arguments):
-    call(*arguments)
-    samples, deadline = [], time.perf_counter() + 1
-    while (start := time.perf_counter()) < deadline or len(samples) < 5:
-        call(*arguments)
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples) * 1e3
+    return measure({"call": lambda: call(*arguments)}, Budget(ms=1000))["call"].median_ms
 
 
 def latency(address):

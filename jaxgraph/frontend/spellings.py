@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from jaxgraph.graph import UNKNOWN, Graph, GraphError, Op, Tensor
 from jaxgraph.graph.topology import connect
-from jaxgraph.ops import OPS
+from jaxgraph.ops import OPS, traits_of
 
 _KIND_PARTS = {
     "HardTanh": "Clamp",
@@ -59,7 +59,7 @@ def _rename(op: Op) -> Op:
 def _swap_channels(op: Op, op_ids: Iterator[int], tensor_ids: Iterator[int]) -> list[Op]:
     """ConvTranspose's old weight formats have I and O exchanged, so transpose the weights."""
     old_format = op.attrs.get("weights_format")
-    is_old = op.kind.startswith("ConvTranspose") and old_format in tuple(_TRANSPOSED_FORMATS)
+    is_old = traits_of(op).family == "convtranspose" and old_format in tuple(_TRANSPOSED_FORMATS)
     if not is_old or len(op.inputs) < 2 or not op.outputs:
         return [op]
     strides = op.attrs.get("strides")
@@ -74,7 +74,7 @@ def _swap_channels(op: Op, op_ids: Iterator[int], tensor_ids: Iterator[int]) -> 
         return Op(next(op_ids), "StaticTranspose", (source,), (result,), {"order": tuple(order)})
 
     attrs = {**op.attrs, "weights_format": _TRANSPOSED_FORMATS[str(old_format)]}
-    makes_weights = op.kind.endswith("Weights")
+    makes_weights = traits_of(op).makes_weights
     old = op.outputs[0] if makes_weights else op.inputs[1]
     new = Tensor(next(tensor_ids), old.dtype, swapped(old.shape))
     if not makes_weights:

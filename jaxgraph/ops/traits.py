@@ -127,6 +127,11 @@ class Traits:
         return self.family in ("convolution", "convtranspose")
 
     @property
+    def makes_weights(self) -> bool:
+        """Whether it is the gradient of a product's weights."""
+        return self.product and bool(self.gradient_of) and "weights" not in self.roles
+
+    @property
     def is_quantization(self) -> bool:
         """In either direction."""
         return self.converts in ("quantize", "dequantize")

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxgraph.graph import GraphError, Op, Shape
 from jaxgraph.graph.limits import MAX_DIM
 from jaxgraph.ops.attributes import Attribute, DataFormat, Ints, spatial_axes
-from jaxgraph.ops.registry import traits_of
+from jaxgraph.ops.registry import inputs_with_role, traits_of
 
 WINDOW_ATTRS = {
     "strides": Attribute(Ints, required=True),
@@ -41,7 +41,8 @@ class Window:
     def of(cls, op: Op) -> Window:
         """The window of any convolution or pooling op, forward or backward."""
         rank = len(spatial_shape(op, op.inputs[0].shape))
-        zeros = (0,) * rank
+        zeros, traits = (0,) * rank, traits_of(op)
+        spreads = traits.family == "convtranspose" and not traits.gradient_of
         window = cls(
             _per_axis("kernel", _kernel(op), rank, minimum=1),
             _per_axis("strides", op.attrs["strides"], rank, minimum=1),
@@ -56,18 +57,18 @@ class Window:
             )
             window = replace(window, pads_begin=begin, pads_end=end)
         elif op.attrs["auto_pad"] != "VALID":
-            sizes = zeros if op.kind == "ConvTranspose" else _large_side(op)
+            sizes = zeros if spreads else _large_side(op)
             window = window._padded_to_same(sizes, upper=op.attrs["auto_pad"] == "SAME_UPPER")
 
-        if op.kind == "ConvTranspose":
+        if spreads:
             extra = _per_axis("output_padding", op.attrs["output_padding"] or zeros, rank, 0)
             ends = tuple(pad - more for pad, more in zip(window.pads_end, extra, strict=True))
             return replace(window, pads_end=ends)
         if op.attrs.get("rounding_type") == "ceil":
             return window._rounded_up(_large_side(op))
-        if op.kind.endswith("PoolBackward"):
+        if traits.family == "pooling" and traits.gradient_of:
             # These have no rounding_type: only dy shows that the forward op rounded up.
-            dy = op.inputs[1 if op.kind == "MaxPoolBackward" else 0]
+            (dy,) = inputs_with_role(op, "gradient")
             rounded_up = window._rounded_up(_large_side(op))
             if window.slide(_large_side(op)) != spatial_shape(op, dy.shape):
                 return rounded_up
@@ -157,9 +158,12 @@ def taps_inside(op: Op, large: Shape, small: Shape) -> int:
 
 
 def _large_side(op: Op) -> Shape:
-    if op.kind in ("ConvolutionBackwardData", "AvgPoolBackward"):
+    traits = traits_of(op)
+    if traits.shape_attribute and not traits.makes_weights:
         return spatial_shape(op, gradient_shape(op))
-    return spatial_shape(op, op.inputs[op.kind == "ConvTransposeBackwardWeights"].shape)
+    if traits.family == "convtranspose" and traits.gradient_of:
+        return spatial_shape(op, inputs_with_role(op, "gradient")[0].shape)
+    return spatial_shape(op, op.inputs[0].shape)
 
 
 def _kernel(op: Op) -> Ints:
@@ -167,7 +171,7 @@ def _kernel(op: Op) -> Ints:
         return tuple(op.attrs["kernel"])
     if op.inputs[1].rank != op.inputs[0].rank:
         raise GraphError("the first two inputs must have the same rank")
-    weights = gradient_shape(op) if op.kind.endswith("Weights") else op.inputs[1].shape
+    weights = gradient_shape(op) if traits_of(op).makes_weights else op.inputs[1].shape
     return weights[:-2] if op.attrs["weights_format"].startswith("X") else weights[2:]
 
 

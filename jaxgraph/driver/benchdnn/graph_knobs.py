@@ -62,7 +62,9 @@ def _shape_spec(text: str) -> ShapeSpec:
         shape_text, layout = "", text
     if star and not layout:
         raise GraphError(f"{text!r} has no layout after the *")
-    shape = () if shape_text == "-" else values.dims(shape_text) if shape_text else None
+    shape = None
+    if shape_text:
+        shape = () if shape_text == "-" else values.dims(shape_text)
     if not layout:
         return ShapeSpec(shape)
     if values.DIMS.fullmatch(layout):

@@ -187,14 +187,14 @@ def _diagnosed(
 
 
 def _command(source: str, seed: int, options: compiler.Options) -> str:
-    words = [
-        "jaxgraph",
-        "bench" if options.policy == "debug" else "check",  # bench checks the unfused program too
-        f"--seed={seed}",
-        f"--engine={options.engine}" * (options.engine != "cpu"),
-        "--kernels=xla" * (options.kernels == "xla"),
-        {True: "", False: "--no-winograd", "always": "--alg=wino"}[options.winograd],
-        f"--cut={'+'.join(map(str, options.cuts))}" * bool(options.cuts),
-        source,
-    ]
-    return shlex.join(filter(None, words))
+    command = "bench" if options.policy == "debug" else "check"  # bench checks the unfused program
+    words = ["jaxgraph", command, f"--seed={seed}"]
+    if options.engine != "cpu":
+        words.append(f"--engine={options.engine}")
+    if options.kernels == "xla":
+        words.append("--kernels=xla")
+    if options.winograd is not True:
+        words.append("--alg=wino" if options.winograd else "--no-winograd")
+    if options.cuts:
+        words.append(f"--cut={'+'.join(map(str, options.cuts))}")
+    return shlex.join([*words, source])

@@ -59,7 +59,7 @@ def op_noise(graph: Graph, op: Op, winograd: Winograd) -> Noise:
 def may_use_winograd(op: Op, winograd: Winograd) -> bool:
     """Whether `op` is a convolution whose windows overlap, which is what the method gains from."""
     traits = traits_of(op)
-    if not (winograd and traits.convolves and "weights" in traits.roles):
+    if not winograd or not traits.convolves or traits.makes_weights:
         return False
     (data, weights, *_), attrs = op.inputs, op.attrs
     is_depthwise = 1 < attrs["groups"] == channels(data, op) == channels(op.outputs[0], op)

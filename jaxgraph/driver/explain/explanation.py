@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from jaxgraph.compiler import Bound
 from jaxgraph.driver.explain.ablation import Ablation
-from jaxgraph.driver.explain.fusion import Fusion, Kernel
+from jaxgraph.driver.explain.fusion import Fusion, KernelInfo
 from jaxgraph.driver.explain.profile import Profile, profile_kernels
 from jaxgraph.driver.explain.reading import describe_fusion
 from jaxgraph.driver.explain.roofline import Roofline, Standing, measure_rooflines, standing
@@ -24,7 +24,7 @@ class Explanation:
     timings: Mapping[str, Timing] = field(default_factory=dict)  # fused, unfused, xla
     notes: tuple[str, ...] = ()
 
-    def standing(self, kernel: Kernel) -> Standing | None:
+    def standing(self, kernel: KernelInfo) -> Standing | None:
         if self.profile is None:
             return None
         roofline = self.rooflines[self.fusion.partitions[kernel.partition].device]

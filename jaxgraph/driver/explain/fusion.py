@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from jaxgraph.graph import Graph, Op, Tensor
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelInfo:
     """One launch. Kernels are numbered from 0 across all partitions, in XLA's schedule."""
 
     number: int
@@ -25,6 +26,12 @@ class Kernel:
     bytes_written: int
     is_copy: bool  # XLA added it to reorder or convert; it does no op's arithmetic
     flops: int = 0  # its share of its ops' operations, as the graph defines them
+
+    @property
+    def category(self) -> Literal["copy", "xla", "own"]:
+        if self.is_copy:
+            return "copy"
+        return "xla" if self.impl == "xla" else "own"
 
     @property
     def label(self) -> str:
@@ -84,7 +91,7 @@ class Rewritten:
 class Fusion:
     graph: Graph  # after the passes
     partitions: tuple[Part, ...]
-    kernels: tuple[Kernel, ...]
+    kernels: tuple[KernelInfo, ...]
     buffers: tuple[Buffer, ...]
     transfers: tuple[Transfer, ...]
     removed: Mapping[int, str]  # by op id, why no kernel holds it
@@ -117,10 +124,10 @@ class Fusion:
         )
 
     @cached_property
-    def homes(self) -> Mapping[int, tuple[Kernel, ...]]:
+    def homes(self) -> Mapping[int, tuple[KernelInfo, ...]]:
         """By op id, the kernels that do its work."""
         working = [kernel for kernel in self.kernels if not kernel.is_copy]
-        homes: dict[int, list[Kernel]] = {op_id: [] for op_id in self.ops}
+        homes: dict[int, list[KernelInfo]] = {op_id: [] for op_id in self.ops}
         for kernel in working:
             for op_id in kernel.op_ids:
                 homes[op_id].append(kernel)

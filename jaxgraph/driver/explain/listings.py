@@ -51,7 +51,8 @@ def _generated(partition: Partition, stage: str) -> Iterator[tuple[str, str]]:
 def _written_by_xla(partition: Partition, stage: str) -> Iterator[tuple[str, str]]:
     """XLA keeps no code that we could ask for, so compile once more and have it dumped."""
     platform = partition.device.platform
-    pattern = "*ir-with-opt*.ll" if stage == "llvm" else "*.o" if platform == "cpu" else "*.ptx"
+    machine_code = "*.o" if platform == "cpu" else "*.ptx"
+    pattern = "*ir-with-opt*.ll" if stage == "llvm" else machine_code
     with tempfile.TemporaryDirectory() as folder:
         dump = {"xla_dump_to": folder, "xla_dump_emitter_re": "llvm"}
         partition.traced().lower().compile({**XLA_OPTIONS.get(platform, {}), **dump})

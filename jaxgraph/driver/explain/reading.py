@@ -10,7 +10,7 @@ from jaxgraph.compiler import Executable, Partition, hlo
 from jaxgraph.compiler.options import engine_name
 from jaxgraph.compiler.plan import Plan
 from jaxgraph.driver.explain.dataflow import Dataflow, Launch, Ref, Write
-from jaxgraph.driver.explain.fusion import Buffer, Fusion, Kernel, Part, Transfer
+from jaxgraph.driver.explain.fusion import Buffer, Fusion, KernelInfo, Part, Transfer
 from jaxgraph.driver.explain.labels import restore_labels
 from jaxgraph.graph import Graph, Op, Tensor
 from jaxgraph.kernels.step import Step
@@ -79,14 +79,14 @@ def _step_of(launch: Launch, partition: Partition) -> Step | None:
     return None
 
 
-def _kernels(plan: Plan, placed: Sequence[_Placed]) -> Iterator[Kernel]:
+def _kernels(plan: Plan, placed: Sequence[_Placed]) -> Iterator[KernelInfo]:
     position = {op.id: n for n, op in enumerate(plan.graph.ops)}
     routed = (step for step in plan.steps if step.impl != "xla" and step.code is None)
     routes = {op.id: step.impl for step in routed for op in step.ops}
     computed = {i for p in placed if not p.launch.moves_only for i in p.launch.kernel.op_ids}
     for each in placed:
         launch, kernel = each.launch, each.launch.kernel
-        yield Kernel(
+        yield KernelInfo(
             number=each.number,
             partition=each.partition,
             name=kernel.name,
@@ -102,8 +102,8 @@ def _kernels(plan: Plan, placed: Sequence[_Placed]) -> Iterator[Kernel]:
 
 
 def _with_flops(
-    graph: Graph, placed: Sequence[_Placed], kernels: Sequence[Kernel]
-) -> tuple[Kernel, ...]:
+    graph: Graph, placed: Sequence[_Placed], kernels: Sequence[KernelInfo]
+) -> tuple[KernelInfo, ...]:
     """A product counts where it is multiplied. Any other op is shared out by elements."""
     weights: dict[int, dict[int, tuple[bool, int]]] = defaultdict(dict)
     for each, kernel in zip(placed, kernels, strict=True):
@@ -146,7 +146,7 @@ def _buffers(
     executable: Executable,
     flows: Sequence[Dataflow],
     placed: Sequence[_Placed],
-    kernels: Sequence[Kernel],
+    kernels: Sequence[KernelInfo],
 ) -> Iterator[Buffer]:
     graph = executable.graph
     aliases: dict[tuple[int, Ref], tuple[int, Ref]] = {}  # a parameter, and the result that it is

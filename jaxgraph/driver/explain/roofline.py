@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxgraph.compiler import Options
 from jaxgraph.compiler.options import find_device
-from jaxgraph.driver.explain.fusion import Fusion, Kernel
+from jaxgraph.driver.explain.fusion import Fusion, KernelInfo
 from jaxgraph.driver.timing import Budget, measure
 from jaxgraph.driver.timing.contender import Contender
 from jaxgraph.frontend import Builder
@@ -44,7 +44,7 @@ class Standing:
     fraction: float
 
 
-def standing(fusion: Fusion, kernel: Kernel, ms: float, roofline: Roofline) -> Standing | None:
+def standing(fusion: Fusion, kernel: KernelInfo, ms: float, roofline: Roofline) -> Standing | None:
     if not ms:
         return None
     dtype = product_type(fusion, kernel)
@@ -71,7 +71,7 @@ def measure_rooflines(fusion: Fusion, budget: Budget) -> dict[str, Roofline]:
     }
 
 
-def product_type(fusion: Fusion, kernel: Kernel) -> str:
+def product_type(fusion: Fusion, kernel: KernelInfo) -> str:
     """The narrowest type in which the graph lets the kernel's largest product run."""
     products = [op for i in kernel.op_ids if traits_of(op := fusion.ops[i]).product]
     if not products or not kernel.flops:

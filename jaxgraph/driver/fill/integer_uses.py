@@ -181,7 +181,7 @@ def _result(equation: Any, operands: Forms) -> Linear | None:
     if name in _KEEP_FIRST:
         return operands[0]
     if name in _CHOICES:  # they wrap or clip what is out of range, and the first leaves it be
-        choices = operands[name == "select_n" :]
+        choices = operands[1:] if name == "select_n" else operands
         return _most_telling(choices) if all(choices) else None
     if name in ("concatenate", "stack"):
         whole = _most_telling(operands)

@@ -11,7 +11,6 @@ from jaxgraph.driver.explain.explanation import Explanation
 from jaxgraph.driver.explain.roofline import Roofline
 from jaxgraph.driver.timing import Timing, ratio
 from jaxgraph.report.explain.markup import el, svg
-from jaxgraph.report.explain.picture import style_of
 from jaxgraph.report.text import figure, printable
 
 _WIDTH = 440
@@ -87,7 +86,7 @@ def roofline_plot(explanation: Explanation, device: str, prefix: str) -> Element
             f"{standing.fraction:.0%} of the {standing.bound} roof, {share:.0%} of the time"
         )
         place = {"cx": x(intensity), "cy": y(standing.gflops), "r": 2.5 + 8 * math.sqrt(share)}
-        dot = el("circle", el("title", title), class_=f"dot {style_of(kernel)}", **place)
+        dot = el("circle", el("title", title), class_=f"dot {kernel.category}", **place)
         shapes.append(el("a", dot, href=f"#{prefix}kernel-{kernel.number}"))
     return svg(_WIDTH, _PLOT_BOTTOM + 36, f"roofline of {device}", *shapes, class_="chart")
 

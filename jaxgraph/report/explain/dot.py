@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from jaxgraph.driver.explain.explanation import Explanation
-from jaxgraph.driver.explain.fusion import Kernel
+from jaxgraph.driver.explain.fusion import KernelInfo
 from jaxgraph.driver.explain.reading import UNUSED
 from jaxgraph.graph import GraphError, Op, Tensor
 from jaxgraph.graph.editing import fresh_ids
@@ -108,7 +108,7 @@ class _Drawing:
                 if reader in self._stand_ins or buffer.writer in self._stand_ins:
                     yield f'{nodes[buffer.writer]} -> {nodes[reader]} [style="dotted"];'
 
-    def _cluster(self, kernel: Kernel) -> Iterator[str]:
+    def _cluster(self, kernel: KernelInfo) -> Iterator[str]:
         device = self._fusion.partitions[kernel.partition].device
         title = f"kernel {kernel.number}: {kernel.label}\\npartition {kernel.partition} on {device}"
         if profile := self._explanation.profile:
@@ -117,7 +117,7 @@ class _Drawing:
         if elsewhere:
             title += f"\\n{'for' if kernel.is_copy else 'with part of'} "
             title += words.listed("op", elsewhere)
-        fill = "#fdf3dc" if kernel.is_copy else "#e8f0fb" if kernel.impl == "xla" else "#e6f5ec"
+        fill = {"copy": "#fdf3dc", "xla": "#e8f0fb", "own": "#e6f5ec"}[kernel.category]
         yield f'label="{title}"; style="rounded,filled"; fillcolor="{fill}"; color="gray60";'
         for op_id in kernel.op_ids:
             if op_id not in elsewhere:

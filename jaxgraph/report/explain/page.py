@@ -12,7 +12,7 @@ from jaxgraph.driver.results import CaseResult
 from jaxgraph.report.explain import words
 from jaxgraph.report.explain.charts import bars, roofline_plot
 from jaxgraph.report.explain.markup import Child, el
-from jaxgraph.report.explain.picture import picture, style_of
+from jaxgraph.report.explain.picture import picture
 from jaxgraph.report.tables import headline, remarks
 from jaxgraph.report.text import figure, operations, printable, size
 
@@ -110,7 +110,7 @@ def _kernel_table(explanation: Explanation, prefix: str) -> Element:
     rows: list[Sequence[Child]] = [
         (
             el("a", str(kernel.number), href=f"#{prefix}kernel-{kernel.number}"),
-            el("span", kernel.label, class_=f"key {style_of(kernel)}"),
+            el("span", kernel.label, class_=f"key {kernel.category}"),
             ", ".join(f"{i}\N{NO-BREAK SPACE}{fusion.ops[i].kind}" for i in kernel.op_ids),
             size(kernel.bytes_read),
             size(kernel.bytes_written),

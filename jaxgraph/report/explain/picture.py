@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
 from jaxgraph.driver.explain.explanation import Explanation
-from jaxgraph.driver.explain.fusion import Fusion, Kernel
+from jaxgraph.driver.explain.fusion import Fusion, KernelInfo
 from jaxgraph.graph import Op
 from jaxgraph.report.explain import words
 from jaxgraph.report.explain.markup import el, svg
@@ -34,10 +34,6 @@ class _Chip:
     @property
     def width(self) -> float:
         return _width([*self.inputs, *self.lines]) + 2 * _PAD
-
-
-def style_of(kernel: Kernel) -> str:
-    return "copy" if kernel.is_copy else "xla" if kernel.impl == "xla" else "own"
 
 
 def picture(explanation: Explanation, prefix: str) -> Element:
@@ -91,7 +87,7 @@ class _Picture:
                 yield self._note(text, "transfer")
         self._y += _PAD
 
-    def _kernel(self, kernel: Kernel) -> Element:
+    def _kernel(self, kernel: KernelInfo) -> Element:
         title = f"kernel {kernel.number}  {kernel.label}"
         if profile := self._explanation.profile:
             ms, share = profile.kernels_ms[kernel.number], profile.share(kernel.number)
@@ -115,10 +111,10 @@ class _Picture:
             *arrows,
             *(self._chip(kernel, chip, chips_top, chip_height) for chip in chips),
             id=f"{self._prefix}kernel-{kernel.number}",
-            class_=f"kernel {style_of(kernel)}",
+            class_=f"kernel {kernel.category}",
         )
 
-    def _chips(self, kernel: Kernel) -> list[_Chip]:
+    def _chips(self, kernel: KernelInfo) -> list[_Chip]:
         fusion, chips, x = self._fusion, [], float(self._left + _PAD)
         for op_id in () if kernel.is_copy else kernel.op_ids:
             op = fusion.ops[op_id]
@@ -130,7 +126,7 @@ class _Picture:
             x += chips[-1].width + _GAP
         return chips
 
-    def _chip(self, kernel: Kernel, chip: _Chip, top: float, height: float) -> Element:
+    def _chip(self, kernel: KernelInfo, chip: _Chip, top: float, height: float) -> Element:
         op, x = chip.op, chip.x + _PAD
         details = [f"{key}: {value}" for key, value in parameters(op)]
         details += [f"for {origin}" for origin in words.origins(op)]
@@ -161,7 +157,7 @@ class _Picture:
                     path = f"M{start},{low} C{start},{bend} {end - _GAP},{bend} {end},{low}"
                 yield self._arrow(path, "fused")
 
-    def _results(self, kernel: Kernel) -> Iterator[Element]:
+    def _results(self, kernel: KernelInfo) -> Iterator[Element]:
         fusion = self._fusion
         for buffer in fusion.buffers:
             if buffer.writer == kernel.number:

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxgraph.driver.environment import environment
 from jaxgraph.driver.explain.explanation import Explanation
-from jaxgraph.driver.explain.fusion import Kernel
+from jaxgraph.driver.explain.fusion import KernelInfo
 from jaxgraph.graph import Op
 from jaxgraph.report.result_reader import SCHEMA
 
@@ -76,7 +76,7 @@ def _op(op: Op) -> dict[str, Any]:
     return {"id": op.id, "kind": op.kind, "name": op.name}
 
 
-def _kernel(explanation: Explanation, kernel: Kernel) -> dict[str, Any]:
+def _kernel(explanation: Explanation, kernel: KernelInfo) -> dict[str, Any]:
     record = asdict(kernel)
     if profile := explanation.profile:
         standing = explanation.standing(kernel)

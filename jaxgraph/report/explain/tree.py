@@ -11,7 +11,7 @@ from rich.text import Text
 from rich.tree import Tree
 
 from jaxgraph.driver.explain.explanation import Explanation
-from jaxgraph.driver.explain.fusion import Fusion, Kernel
+from jaxgraph.driver.explain.fusion import Fusion, KernelInfo
 from jaxgraph.report.explain import words
 from jaxgraph.report.text import printable, size
 
@@ -82,8 +82,8 @@ def _tree(explanation: Explanation) -> Tree:
     return tree
 
 
-def _kernel_line(kernel: Kernel) -> Text:
-    colour = "yellow" if kernel.is_copy else "cyan" if kernel.impl == "xla" else "green"
+def _kernel_line(kernel: KernelInfo) -> Text:
+    colour = {"copy": "yellow", "xla": "cyan", "own": "green"}[kernel.category]
     return Text.assemble(
         f"kernel {kernel.number} ",
         (kernel.label, f"bold {colour}"),
@@ -92,7 +92,7 @@ def _kernel_line(kernel: Kernel) -> Text:
     )
 
 
-def _op_line(fusion: Fusion, kernel: Kernel, op_id: int) -> Text:
+def _op_line(fusion: Fusion, kernel: KernelInfo, op_id: int) -> Text:
     op, role = fusion.ops[op_id], words.role(fusion, kernel, op_id)
     origins = words.origins(op)
     return Text.assemble(

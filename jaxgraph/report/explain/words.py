@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jaxgraph.driver.explain.ablation import Ablation
 from jaxgraph.driver.explain.explanation import Explanation
-from jaxgraph.driver.explain.fusion import Buffer, Fusion, Kernel, Rewritten
+from jaxgraph.driver.explain.fusion import Buffer, Fusion, KernelInfo, Rewritten
 from jaxgraph.driver.explain.reading import UNUSED
 from jaxgraph.driver.timing.rounds import CONFIDENCE
 from jaxgraph.graph import Op
@@ -51,12 +51,12 @@ def summary(fusion: Fusion) -> str:
     return f"{ops}, {counted(len(fusion.partitions), 'partition')}, {kernels}"
 
 
-def traffic(kernel: Kernel) -> str:
+def traffic(kernel: KernelInfo) -> str:
     moved = f"reads {size(kernel.bytes_read)}, writes {size(kernel.bytes_written)}"
     return f"{moved}, {operations(kernel.flops)}" if kernel.flops else moved
 
 
-def role(fusion: Fusion, kernel: Kernel, op_id: int) -> str:
+def role(fusion: Fusion, kernel: KernelInfo, op_id: int) -> str:
     """How a kernel holds an op, unless it holds all of it and no other kernel does."""
     if kernel.number in fusion.recomputed.get(op_id, ()):
         return "repeats work"
@@ -118,7 +118,7 @@ def memory(fusion: Fusion) -> str:
     return text
 
 
-def timing_cells(explanation: Explanation, kernel: Kernel) -> tuple[str, ...]:
+def timing_cells(explanation: Explanation, kernel: KernelInfo) -> tuple[str, ...]:
     """One for each of `TIMING_HEADINGS`."""
     profile, standing = explanation.profile, explanation.standing(kernel)
     if profile is None or standing is None:
@@ -162,7 +162,7 @@ def profile_remarks(explanation: Explanation) -> Iterator[str]:
         yield f"over 100% in {listed('kernel', numbers)}: {why}"
 
 
-def _why_above(kernel: Kernel, bound: str) -> str:
+def _why_above(kernel: KernelInfo, bound: str) -> str:
     if bound == "memory":
         return "data in a nearer cache, or an operand that is read only in part"
     if "winograd" in kernel.impl or "paired" in kernel.impl:

@@ -242,7 +242,8 @@ class Epilogue:
         if is_grouped and mask in (1, 2):  # the first axis is the group, and the second is within
             width = channels // self.descriptor.groups
             return [divmod(n, width)[mask - 1] for n in range(channels)]
-        if mask not in (None, 3 if is_grouped else 1 if name == "wei" else 2):
+        weights_mask = 0b11 if is_grouped else 0b01
+        if mask not in (None, weights_mask if name == "wei" else 0b10):
             raise unimplemented(f"a scale or zero point along other axes than {name}'s channels")
         return range(channels)
 

@@ -28,8 +28,11 @@ def sparse_integers(
     """
     rng, result = np.random.default_rng(seed), graph.outputs[0].dtype
     saturates = any(traits_of(op).saturates for op in graph.ops)
-    room = _SMOOTH_ROOM if saturates else _ROOM.get(result, _NARROW_ROOM)
-    largest = 2 if saturates else 32 if room == _ROOM[DType.f32] else 8
+    if saturates:
+        room, largest = _SMOOTH_ROOM, 2
+    else:
+        room = _ROOM.get(result, _NARROW_ROOM)
+        largest = 32 if room == _ROOM[DType.f32] else 8
     if saturates or result.bits <= 8:
         room = int(room / max(abs(gain), 2**-8))
     values = {t.id: _values(t, largest) for t in graph.inputs if t.id not in fixed}
