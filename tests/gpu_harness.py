@@ -10,7 +10,8 @@ from jaxgraph.compiler import Options, plan
 from jaxgraph.compiler.artefacts import compile_lowered
 from jaxgraph.compiler.partition import make_partitions
 from jaxgraph.frontend import infer, load, shipped_cases
-from jaxgraph.kernels import gpu
+from jaxgraph.kernels import backends
+from jaxgraph.kernels.gpu.scope import GpuScope
 
 # What XLA's compiler asks about a card, for an H100.
 _CARD = """
@@ -39,8 +40,9 @@ def require_gpu():
 def route_on_cpu(monkeypatch, try_out=False):
     """Plan for the CPU as for a GPU. Trying each route out would double the compiles."""
     if not try_out:
-        monkeypatch.setattr(gpu.Scope, "try_out", lambda scope, step: None)
-    monkeypatch.setattr(gpu, "has_routes", lambda device: True)
+        monkeypatch.setattr(GpuScope, "try_out", lambda scope, step: None)
+    for module in (backends, plan):
+        monkeypatch.setattr(module, "is_gpu", lambda device: True)
 
 
 def replace_cudnn(monkeypatch):
@@ -77,7 +79,7 @@ def plan_for_described_card(monkeypatch):
     except NotImplementedError:
         pytest.skip("needs the cuda extra, and JAX_PLATFORMS=cpu where there is no GPU")
     assume_cudnn(monkeypatch)
-    monkeypatch.setattr(gpu.Scope, "try_out", lambda scope, step: None)
+    monkeypatch.setattr(GpuScope, "try_out", lambda scope, step: None)
     monkeypatch.setattr(plan, "find_device", lambda engine: card)
 
 

@@ -4,24 +4,67 @@ import ctypes
 import mmap
 import os
 import random
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
-from jaxgraph.compiler import compile
-from jaxgraph.compiler.plan import trace
+from jaxgraph.compiler import Options, compile
+from jaxgraph.compiler.plan import make_plan, trace
 from jaxgraph.driver.check import check
 from jaxgraph.driver.fill import sample_inputs
+from jaxgraph.graph import DType, Graph, Tensor
+from jaxgraph.kernels.caches import Caches
+from jaxgraph.kernels.cpu import backend
+from jaxgraph.kernels.cpu.kernel import KernelBuilder
+from jaxgraph.kernels.cpu.runtime import jit
+from jaxgraph.kernels.cpu.target import x86
 from jaxgraph.kernels.cpu.target.host import host
+from jaxgraph.kernels.scope import Scope
 from jaxgraph.ops import storage
 
 needs_kernels = pytest.mark.skipif(host() is None, reason="no kernels are generated for this CPU")
-_ISAS = ("all", "avx2", "all", "avx512")
+# A CPU, what is hidden of it, and whether it runs in plain IR even on a host that has all it needs.
+TARGETS = {
+    "zen5": ("zen5", "all", False),
+    "zen3": ("zen3", "all", False),
+    "zen5 emulated": ("zen5", "all", True),
+    "avx2_vnni": ("zen5", "avx2_vnni", False),
+    "avx512": ("zen5", "avx512", False),
+    "avx512_vnni": ("zen5", "avx512_vnni", False),
+}
+_THREADS = (1, 2, 2, 3, 8, 16, 64, 192)
+_CACHES = [
+    Caches(l1 << 10, l2 << 10, l3 << 20)
+    for l1, l2, l3 in [(48, 1024, 32), (32, 512, 32), (32, 256, 2), (64, 2048, 256)]
+]
+_real_forms = []  # of the target in use, while that is emulated
+
+
+@contextmanager
+def planning_for(name, **changes):
+    """Meanwhile, kernels are written for one of `TARGETS`, and run here whatever this CPU is."""
+    cpu, limit, emulate = TARGETS[name]
+    real = replace(x86.described(cpu, limit), **changes)
+    runnable = real.runnable_on(host(), emulate)
+    _real_forms[:] = [real] if runnable.unit.is_emulated else []
+    try:
+        with mock.patch.object(backend, "host", lambda: runnable):
+            yield runnable
+    finally:
+        _real_forms.clear()
+
+
+def target():
+    """The one that kernels are being written for."""
+    return backend.host()
 
 
 def seeded(count):
-    """Run a test `count` times, each with its own `rng` and one of several instruction sets.
+    """Run a test `count` times, each with its own `rng`, target, threads and caches.
 
     JAXGRAPH_TEST_SCALE multiplies the count.
     """
@@ -30,9 +73,11 @@ def seeded(count):
     def decorate(test):
         @needs_kernels
         @pytest.mark.parametrize("seed", seeds)
-        def run(seed, monkeypatch):
-            monkeypatch.setenv("JAXGRAPH_MAX_CPU_ISA", _ISAS[seed % len(_ISAS)])
-            test(random.Random(f"{test.__name__}{seed}"))
+        def run(seed):
+            machine = random.Random(f"machine{test.__name__}{seed}")
+            threads, caches = machine.choice(_THREADS), machine.choice(_CACHES)
+            with planning_for(list(TARGETS)[seed % len(TARGETS)], threads=threads, caches=caches):
+                test(random.Random(f"{test.__name__}{seed}"))
 
         return run
 
@@ -55,15 +100,40 @@ def implementations(graph, **options):
     return [step.impl for step in plan.steps]
 
 
-def assert_kernel(graph, family, **options):
-    """`family` must be part of the name of a kernel that runs."""
+def in_type(family, dtype):
+    """The name of a float product's kernel, which says if it uses an instruction for bf16."""
+    return f"{family}_bf16" if dtype == "bf16" and target().bf16 else family
+
+
+def assert_kernel(graph, *families, **options):
+    """A kernel that runs must have one of these names, whole, after its instruction set's."""
     inputs = sample_inputs(graph)
     program = compiled(graph, inputs, **options)
     plan = program.executable().plan
-    assert any(family in step.impl for step in plan.steps), plan.declined
+    names = {f"jit_{target().name}_{family}" for family in families}
+    assert names & {step.impl for step in plan.steps}, plan.choices
     _run_guarded(plan, inputs)
     result = check(graph, inputs=inputs, program=program, diagnose=False)
     assert result.status == "PASSED", result.message
+    for real in _real_forms:
+        _compile_for(real, plan, options)
+
+
+def _compile_for(real, emulated, options):
+    """The instructions that the twins stand for must compile too, in the same kernels."""
+    constants = {t.id for t in emulated.graph.inputs if t.role == "constant"}
+    with mock.patch.object(backend, "host", lambda: real):
+        plan = make_plan(emulated.graph, constants, Options(**options), declared=True)
+    assert [step.impl for step in plan.steps] == [step.impl for step in emulated.steps]
+    for code in {step.code for step in (*plan.folded, *plan.steps) if step.code}:
+        assert jit.object_code(code.text, real)
+
+
+def bare_kernel(size, dtype=DType.f32):
+    """A kernel to write by hand, and its one output."""
+    result = Tensor(0, dtype, (size,))
+    scope = Scope(Graph((), (), ()), {}, (), {}, (), (), (), (), (), iter(()))
+    return KernelBuilder(target(), scope, [result]), result
 
 
 def run_tasks(code, buffers, scratch, numbers):

@@ -1,21 +1,25 @@
 """Values that fast forms, long sums and XLA's rewrites get wrong, on every way to run a graph."""
 
+from contextlib import nullcontext
+
 import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from kernel_harness import TARGETS, planning_for
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgraph
 from jaxgraph import reference
 from jaxgraph.graph import DType
+from jaxgraph.kernels.cpu.target.host import host
 
 TYPE_NAMES = {dtype.numpy: dtype for dtype in DType}
 PADDED = {"pads_begin": [1, 1], "pads_end": [1, 1]}
 PLANAR = {"data_format": "NCX", "weights_format": "OIX"}
 OPTIONS = {
-    "default": {},
-    "avx2": {},
+    "zen5": {},
+    "zen3": {},
     "fast forms": {"winograd": "always"},
     "xla": {"kernels": "xla"},
     "unfused": {"policy": "debug"},
@@ -26,11 +30,11 @@ def on(*paths):
     return pytest.mark.parametrize("run", paths, indirect=True)
 
 
-@pytest.fixture(params=["default", "avx2", "xla", "to_jax", "reference"])
-def run(request, monkeypatch):
+@pytest.fixture(params=["zen5", "zen3", "xla", "to_jax", "reference"])
+def run(request):
     """`run(define, *arrays)` gives the outputs of the graph that `define(b, *inputs)` builds."""
-    if request.param == "avx2":
-        monkeypatch.setenv("JAXGRAPH_MAX_CPU_ISA", "avx2")
+    if request.param in TARGETS and host() is None:
+        pytest.skip("no kernels are generated for this CPU")
 
     def run(define, *arrays, constant=()):
         b, arrays = jaxgraph.Builder(), dict(enumerate(map(np.asarray, arrays)))
@@ -48,7 +52,8 @@ def run(request, monkeypatch):
         results = [np.asarray(outputs[t.id]) for t in ends]
         return results[0] if len(results) == 1 else results
 
-    return run
+    with planning_for(request.param) if request.param in TARGETS else nullcontext():
+        yield run
 
 
 @pytest.fixture(params=[(2, 4), (256, 512)], ids=["small", "large"])
@@ -85,7 +90,7 @@ def convolution(b, x, w):
     return b.op("Convolution", x, w, **PADDED)
 
 
-FAST = on("default", "avx2", "fast forms")
+FAST = on("zen5", "zen3", "fast forms")
 
 
 @FAST
@@ -185,7 +190,7 @@ def test_long_averages_do_not_drift(run, layout, size, kernel, strides):
     assert_allclose(run(lambda b, x: b.op("AvgPool", x, **attrs), full(size, 0.7)), 0.7, rtol=4e-6)
 
 
-@on("default", "xla")
+@on("zen5", "xla")
 @pytest.mark.parametrize(("kernel", "stride"), [(70, 1), (200, 3), (65, 80), (4200, 1), (130, 65)])
 def test_large_windows_and_their_gradients(run, kernel, stride):
     x, pad = normal(2, kernel + 150, 3), 5

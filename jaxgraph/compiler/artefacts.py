@@ -2,7 +2,7 @@
 
 import pickle
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import cloudpickle
@@ -11,39 +11,29 @@ from jax.experimental import serialize_executable
 
 from jaxgraph.compiler.disk import DiskCache, source_digest
 from jaxgraph.compiler.options import Device
-from jaxgraph.graph import Op, Order
-from jaxgraph.kernels.cpu.backend import Selection, select_kernels
-from jaxgraph.kernels.cpu.runtime import jit
-from jaxgraph.kernels.cpu.scope import Scope
-from jaxgraph.kernels.cpu.target.host import Target, host
+from jaxgraph.kernels.backend import Backend
+from jaxgraph.kernels.planner import Problem, Selection, select
 from jaxgraph.kernels.step import Step
 
 
-def kernel_selection(disk: DiskCache, scope: Scope, ops: Sequence[Op]) -> Selection:
+def selection(disk: DiskCache, backend: Backend, problem: Problem) -> Selection:
     """Keyed by jaxgraph's source, so only for graphs that no other code has a say in."""
-    graph = scope.graph
+    graph = problem.graph
 
     def describe() -> object:
-        facts = [(i, i in scope.constants, i in scope.barriers) for i in graph.tensors]
-        offered = [op.id for op in ops]
-        shape = (graph.ops, graph.outputs, graph.fpmath, facts, scope.orders, offered)
-        return source_digest(), scope.target, scope.winograd, shape
+        facts = [(i, i in problem.constants, i in problem.barriers) for i in graph.tensors]
+        offered = [op.id for op in problem.ops], sorted(problem.on_constants)
+        shape = (graph.ops, graph.outputs, graph.fpmath, facts, problem.orders, offered)
+        return source_digest(), backend.identity, shape
 
-    def build() -> tuple[Selection, Mapping[int, Order]]:
-        return select_kernels(scope, ops), scope.orders
-
-    selection, orders = disk.fetch(describe, build, cloudpickle.dumps, pickle.loads)
-    scope.orders.update(orders)
-    return selection
+    if backend.identity is None:
+        return select(backend, problem)
+    return disk.fetch(describe, lambda: select(backend, problem), cloudpickle.dumps, pickle.loads)
 
 
-def object_code(disk: DiskCache, text: str, isa: Target) -> bytes:
-    return disk.fetch(
-        lambda: (source_digest("jit.py"), isa.cpu, isa.features, text),
-        lambda: jit.object_code(text, isa),
-        bytes,
-        bytes,
-    )
+def object_code(disk: DiskCache, key: Hashable, build: Callable[[], bytes]) -> bytes:
+    """With `disk` bound, this is a `CodeCache`."""
+    return disk.fetch(lambda: (source_digest("jit.py"), key), build, bytes, bytes)
 
 
 def xla_executable(
@@ -55,7 +45,7 @@ def xla_executable(
 ) -> jax.stages.Compiled:
     def describe() -> object:
         # The text leaves out the scopes, by which the HLO is mapped back to ops.
-        target = (device.client.platform_version, device.device_kind, device.id, host())
+        target = (device.client.platform_version, device.device_kind, device.id)
         return target, options, [step.scope for step in steps], lowered.as_text()
 
     def dump(compiled: jax.stages.Compiled) -> bytes:
@@ -95,7 +85,9 @@ def compile_lowered(
 def _taking_4_bits(compiled: jax.stages.Compiled) -> jax.stages.Compiled:
     """Older jaxlibs misreport a 4-bit array's layout, and then refuse it as an argument."""
     if jax.__version_info__ < (0, 12):
-        executable: Any = compiled._executable
+        executable: Any = getattr(compiled, "_executable", None)
+        if not hasattr(executable, "_xla_in_layouts"):  # both are private
+            return compiled
         pairs = zip(executable.in_avals, executable._xla_in_layouts, strict=True)
         executable._xla_in_layouts = [None if "int4" in x.dtype.name else own for x, own in pairs]
     return compiled

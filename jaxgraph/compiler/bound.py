@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jaxgraph.compiler.arguments import Results, renamed
 from jaxgraph.compiler.executable import Executable, run_observed
 from jaxgraph.compiler.partition import Partition
 from jaxgraph.compiler.transfers import deliver, place_inputs
-from jaxgraph.kernels.cpu.runtime import code
+from jaxgraph.kernels.backends import backend_for
 from jaxgraph.kernels.orders import to_logical, to_physical
 
 
@@ -60,8 +61,7 @@ class Bound:
         with self._lock:
             try:
                 if self._poisoned:
-                    with code.poisoning():
-                        self._run()
+                    self._run_poisoning()
                 else:
                     self._run()
             except BaseException:  # a run that is cut short may have taken its buffers with it
@@ -92,6 +92,12 @@ class Bound:
         with self._lock:
             copies = {i: to_logical(self._values[i], orders[i]).copy() for i in self._last_ids}
             return renamed(self.executable.hand_over(jax.block_until_ready(copies)), self._names)
+
+    def _run_poisoning(self) -> None:
+        with ExitStack() as stack:
+            for device in {partition.device for partition in self.executable.partitions}:
+                stack.enter_context(backend_for(device).poisoning())
+            self._run()
 
     def _run(self) -> None:
         values, observed = self._values, self.executable.placed or events.listeners

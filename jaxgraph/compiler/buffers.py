@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from jaxgraph.compiler.options import Device
 from jaxgraph.graph import Shape
-from jaxgraph.kernels.cpu.runtime.code import ADDRESS
+from jaxgraph.kernels.step import ADDRESS
 
 ALIGNMENT = 64  # XLA reads a C-ordered NumPy array in place if it starts at a multiple of this
 STAGED_BYTES = 64 << 10  # from this size, our copy of an input is faster than XLA's

@@ -30,8 +30,8 @@ class Executable:
         self.plan = make_plan(graph, constants.given, options, declared)
         self.partitions = make_partitions(self.plan, options)
         codes = {step.code for step in (*self.plan.folded, *self.plan.steps) if step.code}
-        emit = partial(artefacts.object_code, disk)
-        shared_ms = sum(code.compile_ms for code in codes if not code.load(emit))
+        cache = partial(artefacts.object_code, disk)
+        shared_ms = sum(code.compile_ms for code in codes if not code.load(cache))
         self.constants = constants.resolve(self.plan, disk)
         # Constants wait on the device of the partition that reads them.
         self.resident = [

@@ -2,9 +2,8 @@
 
 from collections.abc import Collection
 
-from jaxgraph.graph import Graph, Op, Order
+from jaxgraph.graph import Graph, Order
 from jaxgraph.ops import traits_of
-from jaxgraph.ops.windows import Window
 
 
 def memory_orders(graph: Graph, constants: Collection[int], declared: bool) -> dict[int, Order]:
@@ -17,13 +16,3 @@ def memory_orders(graph: Graph, constants: Collection[int], declared: bool) -> d
         for tensor in op.outputs:
             orders.setdefault(tensor.id, traits_of(op).order(op, tensor, orders))
     return orders
-
-
-def weights_order(op: Op) -> Order:
-    """Where XLA's CPU convolution wants its weights: taps, input channels, output channels."""
-    rank = op.inputs[1].rank
-    is_matrix = max(Window.of(op).kernel) == 1  # which a dot reads either way round
-    moves = op.attrs["weights_format"] == "OIX" and not (
-        is_matrix and op.attrs["data_format"] == "NXC"
-    )
-    return (*range(2, rank), 1, 0) if moves else tuple(range(rank))

@@ -21,10 +21,9 @@ from jaxgraph.compiler.disk import NO_CACHE, DiskCache
 from jaxgraph.compiler.options import Device, Options
 from jaxgraph.compiler.plan import Plan, trace
 from jaxgraph.graph import FpMath, Op, Order, Tensor
-from jaxgraph.kernels.cpu.runtime.code import ADDRESS
-from jaxgraph.kernels.cpu.runtime.unwritten import unwritten
+from jaxgraph.kernels.backends import backend_for
 from jaxgraph.kernels.orders import to_logical, to_physical
-from jaxgraph.kernels.step import SCOPE, Step
+from jaxgraph.kernels.step import ADDRESS, SCOPE, Step
 from jaxgraph.ops import storage, traits_of
 
 XLA_OPTIONS: Mapping[str, dict[str, bool | int]] = {
@@ -121,7 +120,8 @@ class Partition:
         with self._lock:
             if self._bound is None:
                 compiled, start = self.compiled, time.perf_counter()
-                sizes = workspace.sizes_for(compiled) if self.device.platform == "cpu" else ()
+                is_free = backend_for(self.device).has_free_buffers
+                sizes = workspace.sizes_for(compiled) if is_free else ()
                 if sizes:
                     compiled = self._compile(True, False, sizes)
                     self.compile_ms += (time.perf_counter() - start) * 1e3
@@ -141,7 +141,8 @@ class Partition:
     def _unwritten(
         self, specs: Sequence[jax.ShapeDtypeStruct], after: Sequence[jax.Array] = ()
     ) -> list[jax.Array]:
-        return unwritten(specs, partial(artefacts.object_code, self.disk), after)
+        cache = partial(artefacts.object_code, self.disk)
+        return backend_for(self.device).buffers(specs, cache, after)
 
     def _form(self, key: tuple[bool, bool]) -> jax.stages.Compiled:
         if key not in self._forms:

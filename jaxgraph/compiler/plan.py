@@ -8,19 +8,16 @@ import jax
 from jaxgraph.compiler import artefacts
 from jaxgraph.compiler.disk import NO_CACHE
 from jaxgraph.compiler.extensions import implemented
-from jaxgraph.compiler.layout import memory_orders, weights_order
+from jaxgraph.compiler.layout import memory_orders
 from jaxgraph.compiler.options import Device, Options, find_device
-from jaxgraph.frontend.custom_ops import is_built_in
 from jaxgraph.graph import FpMath, Graph, Op, Order
-from jaxgraph.kernels import gpu
-from jaxgraph.kernels.cpu.backend import Selection
-from jaxgraph.kernels.cpu.runtime.code import ffi_is_known
-from jaxgraph.kernels.cpu.scope import Scope
-from jaxgraph.kernels.cpu.target.host import host
+from jaxgraph.kernels.backends import backend_for, is_gpu
+from jaxgraph.kernels.candidate import Choice
+from jaxgraph.kernels.planner import Problem, Selection
 from jaxgraph.kernels.step import Step
-from jaxgraph.ops import lower_op
+from jaxgraph.ops import lower_op, traits_of
 from jaxgraph.ops.numerics import isolate_product
-from jaxgraph.passes.folding import fold_constants
+from jaxgraph.passes.folding import Folding, fold_constants
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,8 @@ class Plan:
     steps: tuple[Step, ...]
     orders: Mapping[int, Order]
     devices: Mapping[int, Device]  # by op id
-    declined: Mapping[int, str]  # by op id: why no generated kernel took it
+    choices: Mapping[int, Choice]  # by the id of each op that candidates were offered for
+    declined: Mapping[int, str]  # by op id: why it is left to XLA
 
 
 def make_plan(graph: Graph, constants: Collection[int], options: Options, declared: bool) -> Plan:
@@ -38,56 +36,47 @@ def make_plan(graph: Graph, constants: Collection[int], options: Options, declar
     engines = {name: find_device(name) for name in {options.engine, *options.place.values()}}
     devices = {op.id: engines[options.place.get(op.id, options.engine)] for op in graph.ops}
     claimed = implemented(graph, options)
-    selection = _generated_kernels(graph, constants, options, orders, devices, claimed)
-    steps = needed(_in_order(graph, [*claimed, *selection.steps]), (t.id for t in graph.outputs))
-
+    chosen = _select(graph, fold_constants(graph.ops, constants), options, orders, devices, claimed)
+    steps = needed(_in_order(graph, [*claimed, *chosen.steps]), (t.id for t in graph.outputs))
     folding = fold_constants(steps, constants, kept_live=graph.outputs)
-    for step in folding.live:
-        op = step.ops[0]
-        on_cpu = step.code is None and devices[op.id].platform == "cpu"
-        if on_cpu and op.kind == "Convolution" and op.inputs[1].id in folding.constants:
-            orders[op.inputs[1].id] = weights_order(op)
-    return Plan(graph, folding.folded, folding.live, orders, devices, selection.declined)
+    orders |= chosen.orders
+    return Plan(
+        graph, folding.folded, folding.live, orders, devices, chosen.choices, chosen.declined
+    )
 
 
-def _generated_kernels(
+def _select(
     graph: Graph,
-    constants: Collection[int],
+    folding: Folding[Op],
     options: Options,
-    orders: dict[int, Order],
+    orders: Mapping[int, Order],
     devices: Mapping[int, Device],
     claimed: Sequence[Step],
 ) -> Selection:
-    """For the ops that no step has `claimed` already."""
-    folding = fold_constants(graph.ops, constants)
-    fixed, live = folding.constants, []
+    """Each backend's choices, for its ops that no user's step has `claimed`."""
     barriers = {t.id for t in graph.outputs}.union(options.cuts)
     barriers.update(t.id for step in claimed for t in (*step.inputs, *step.outputs))
     taken = {op.id for step in claimed for op in step.ops}
+    groups: dict[Device | None, list[Op]] = {}  # all CPU devices share one
     for op in folding.live:
+        device = devices[op.id]
         if op.id not in taken:
-            live.append(op)
+            groups.setdefault(device if is_gpu(device) else None, []).append(op)
         for tensor in op.outputs:
-            leaves = any(
-                devices[reader.id] != devices[op.id] for reader in graph.consumers[tensor.id]
-            )
+            leaves = any(devices[reader.id] != device for reader in graph.consumers[tensor.id])
             if leaves or options.policy == "debug":
                 barriers.add(tensor.id)
-    selection, special = Selection(), options.kernels != "xla"
-    gpus = dict.fromkeys(device for device in devices.values() if gpu.has_routes(device))
-    on_cpus = [op for op in live if devices[op.id] not in gpus]
-    if special and on_cpus and (isa := host()) and ffi_is_known():
-        scope = Scope(graph, isa, orders, fixed, barriers, options.winograd)
-        scope.taken |= taken
-        ours_alone = not options.extensions and all(is_built_in(op.kind) for op in graph.ops)
-        disk = options.disk if ours_alone else NO_CACHE
-        selection = artefacts.kernel_selection(disk, scope, on_cpus)
-    for device in gpus:
-        op_ids = {op_id for op_id in devices if devices[op_id] == device} - taken
-        card = gpu.Scope(graph, device, op_ids, orders, fixed, barriers)
-        steps, declined = gpu.select_routes(card, [op for op in live if op.id in op_ids], special)
-        selection.steps += steps
-        selection.declined |= declined
+
+    selection = Selection()
+    on_constants = {op.id for op in folding.folded} - taken
+    ours_alone = not options.extensions and all(traits_of(op).built_in for op in graph.ops)
+    for ops in groups.values():
+        backend = backend_for(devices[ops[0].id], options.kernels != "xla", options.winograd)
+        known = {**orders, **selection.orders}
+        problem = Problem(graph, ops, on_constants, known, folding.constants, barriers)
+        selection.add(
+            artefacts.selection(options.disk if ours_alone else NO_CACHE, backend, problem)
+        )
     return selection
 
 
@@ -109,17 +98,12 @@ def xla_steps(graph: Graph) -> list[Step]:
     reduced: set[int] = set()  # tensors that a reduction reads, with no product in between
     steps = []
     for op in reversed(graph.ops):
-        is_product = op.kind == "MatMul" or op.kind.startswith("Conv") or not is_built_in(op.kind)
-        is_reduced = any(t.id in reduced for t in op.outputs)
-        steps.append(_xla_step(op, graph.fpmath, isolate=is_product and is_reduced))
-        if _may_reduce(op) or (is_reduced and not is_product):
+        traits, is_reduced = traits_of(op), any(t.id in reduced for t in op.outputs)
+        may_multiply = traits.form in ("product", "unknown")
+        steps.append(_xla_step(op, graph.fpmath, isolate=may_multiply and is_reduced))
+        if traits.may_reduce or (is_reduced and not traits.product):
             reduced.update(t.id for t in op.inputs)
     return steps[::-1]
-
-
-def _may_reduce(op: Op) -> bool:
-    words = ("Reduce", "Norm", "Soft", "Pool", "BiasAddBackward", "PReLUBackward")
-    return any(word in op.kind for word in words) or not is_built_in(op.kind)
 
 
 def _xla_step(op: Op, fpmath: FpMath, isolate: bool) -> Step:

@@ -10,7 +10,6 @@ from collections import defaultdict
 import jax
 
 from jaxgraph.compiler import hlo
-from jaxgraph.kernels.cpu.runtime import unwritten
 
 FRESH_BYTES = 31 << 20  # glibc learns to reuse the memory of smaller blocks
 _LEAST_BYTES = 64 << 10  # smaller intermediates stay in XLA's block
@@ -19,7 +18,7 @@ _LEAST_BYTES = 64 << 10  # smaller intermediates stay in XLA's block
 def sizes_for(compiled: jax.stages.Compiled) -> tuple[int, ...]:
     """The bytes of each buffer that an executable on the CPU should get. Mostly there are none."""
     memory = compiled.memory_analysis()
-    if not (memory and memory.temp_size_in_bytes >= FRESH_BYTES and unwritten.is_free()):
+    if not (memory and memory.temp_size_in_bytes >= FRESH_BYTES):
         return ()
     return tuple(_buffer_sizes(*hlo.parse(compiled.as_text() or "")))
 

@@ -1,15 +1,36 @@
 """The unit of a plan: some ops, and the JAX function that computes them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import jax
+import numpy as np
 
 from jaxgraph.graph import Op, Tensor
-from jaxgraph.kernels.cpu.runtime.code import Code
 
 SCOPE = re.compile(r"\bops_(\d+(?:_\d+)*)\.(\w+)")  # finds `Step.scope`: op ids, implementation
+ADDRESS = np.zeros(4, np.uint16)  # to a kernel, an operand like this stands for what it points to
+UNWRITTEN = "unwritten"  # names the instruction that makes a backend's free buffers
+
+# Gives the object code that a key stands for, or else builds it.
+CodeCache = Callable[[Hashable, Callable[[], bytes]], bytes]
+
+
+def uncached(key: Hashable, build: Callable[[], bytes]) -> bytes:
+    return build()
+
+
+class GeneratedCode(Protocol):
+    key: int  # a hash of its content
+    text: str  # in LLVM's IR
+    compile_ms: float
+
+    def load(self, cache: CodeCache = uncached) -> bool:
+        """Compile it, so that XLA can call it. False if that was done before."""
+
+    def assembly(self) -> str: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +46,7 @@ class Step:
     lower: Callable[..., Sequence[jax.Array]]
     key: str
     impl: str = "xla"
-    code: Code | None = None  # the generated kernel, if it is one
+    code: GeneratedCode | None = None  # the generated kernel, if it is one
 
     @property
     def scope(self) -> str:

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from kernel_harness import assert_kernel, compiled, needs_kernels, ragged, seeded
+from kernel_harness import assert_kernel, compiled, in_type, needs_kernels, ragged, seeded
 from layers import attention
 
 from jaxgraph.driver.check import check
@@ -63,14 +63,16 @@ def test_any_shape_and_spelling(rng):
     y = weights @ v
     if rng.random() < 0.3:
         y = b.reorder(y.transpose(1, 0, *range(2, len(y.shape))), range(len(y.shape)))
-    assert_kernel(b.build(y, *statistics), "attention")
+    assert_kernel(b.build(y, *statistics), in_type("attention", dtype))
 
 
 @seeded(6)
 def test_decoding(rng):
     sizes = rng.randint(1, 3), rng.randint(1, 2), ragged(rng, 100, 3000), ragged(rng, 24, 130)
     dtype, causal = rng.choice(["f32", "bf16", "f16"]), rng.random() < 0.3
-    assert_kernel(attention(2, *sizes, dtype, causal, rng.randint(0, 4)), "attention")
+    assert_kernel(
+        attention(2, *sizes, dtype, causal, rng.randint(0, 4)), in_type("attention", dtype)
+    )
 
 
 @needs_kernels

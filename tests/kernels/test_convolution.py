@@ -3,11 +3,21 @@ import math
 import layers
 import numpy as np
 import pytest
-from kernel_harness import assert_kernel, compiled, implementations, needs_kernels, ragged, seeded
+from kernel_harness import (
+    assert_kernel,
+    compiled,
+    implementations,
+    in_type,
+    needs_kernels,
+    ragged,
+    seeded,
+    target,
+)
 from kernel_images import geometry, image
 
 from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.frontend import Builder
+from jaxgraph.ops.windows import Window
 
 FLOATS = ["f32", "f32", "bf16", "f16"]
 
@@ -48,16 +58,31 @@ def random_convolution(rng, **options):
     return b.build(finish(b, rng, y, layout))
 
 
+def assert_direct(graph, *families):
+    """By default as a product: over a band, or over the image itself where a phase has one tap."""
+    names = [in_type(each, graph.inputs[0].dtype) for each in families or ("conv", "1x1")]
+    assert_kernel(graph, *names, winograd=False)
+
+
+def assert_weight_gradient(graph, family):
+    """bf16 takes its instruction only if the images pair up."""
+    x = graph.inputs[0]
+    assert_kernel(graph, family if x.shape[0] % 2 else in_type(family, x.dtype))
+
+
 @seeded(20)
 def test_direct(rng):
-    assert_kernel(random_convolution(rng), "jit", winograd=False)
+    assert_direct(random_convolution(rng))
 
 
 @seeded(14)
 def test_winograd(rng):
     graph = random_convolution(rng, dilated=False, kernels=(4, 5) if rng.random() < 0.4 else (3,))
     (op,) = (op for op in graph.ops if op.kind == "Convolution")
-    assert_kernel(graph, "jit" if op.attrs["strides"][-1] == 3 else "winograd", winograd="always")
+    window = Window.of(op)
+    overlaps = np.greater(window.kernel, window.strides)[-2:].any()
+    family = "winograd" if overlaps else in_type("conv", op.inputs[0].dtype)
+    assert_kernel(graph, family, winograd="always")
 
 
 @seeded(6)
@@ -74,7 +99,10 @@ def test_int8(rng):
     y = finish(
         b, rng, convolve(b, rng, x, kernel, filters, 1, layout, dequantized, **attrs), layout
     )
-    assert_kernel(b.build(b.op("Quantize", y, dtype="s8", scales=[0.11])), "jit")
+    families = ("conv_int8", "1x1_int8") if target().int8 else ("conv", "1x1")
+    assert_kernel(
+        b.build(b.op("Quantize", y, dtype="s8", scales=[0.11])), *families, winograd=False
+    )
 
 
 def gradient(rng, kind, groups, channels, filters, kernel, attrs, sizes):
@@ -100,9 +128,14 @@ def test_gradients_and_transposes(rng):
     kernel, attrs, sizes = geometry(rng, rng.choice([1, 2, 2, 3]))
     attrs["strides"][0] = min(attrs["strides"][0], 1 if len(kernel) == 3 else 3)
     groups, channels, filters = rng.choice([1, 1, 2]), ragged(rng, 12, 300), ragged(rng, 24, 100)
-    if rng.random() < 0.25:
+    if is_narrow := rng.random() < 0.25:
         groups, channels, filters = ragged(rng, 400, 500), rng.randint(1, 3), rng.randint(1, 3)
-    assert_kernel(gradient(rng, kind, groups, channels, filters, kernel, attrs, sizes), "jit")
+    graph = gradient(rng, kind, groups, channels, filters, kernel, attrs, sizes)
+    if kind == "ConvolutionBackwardWeights":
+        assert_weight_gradient(graph, "dw_weights" if is_narrow and filters < 3 else "conv_weights")
+    else:
+        products = (in_type(each, graph.inputs[0].dtype) for each in ("conv", "1x1"))
+        assert_kernel(graph, *products, "winograd", "1x1_paired", *["dw"] * is_narrow)
 
 
 @seeded(12)
@@ -117,7 +150,7 @@ def test_weight_gradients_with_few_filters_or_channels(rng):
     window = geometry(rng, rng.choice([1, 2, 2, 3]), kernels=(3, 5, 7))
     window[2][-1] += 24
     graph = gradient(rng, "ConvolutionBackwardWeights", groups, channels, filters, *window)
-    assert_kernel(graph, family)
+    assert_weight_gradient(graph, family)
 
 
 @seeded(12)
@@ -136,7 +169,7 @@ def test_transposes_whose_kernel_is_a_multiple_of_the_stride(rng):
         rng.choice([3, 4, 21]),
     )
     attrs = pads | {"strides": strides}
-    assert_kernel(gradient(rng, kind, rng.randint(1, 2), channels, 70, kernel, attrs, sizes), "jit")
+    assert_direct(gradient(rng, kind, rng.randint(1, 2), channels, 70, kernel, attrs, sizes))
 
 
 @seeded(10)
@@ -152,7 +185,7 @@ def test_large_dilations_with_matching_pads(rng):
         x = image(b, rng, sizes, ragged(rng, 10, 40), layout)
         y = convolve(b, rng, x, [3] * rank, ragged(rng, 16, 70), 1, layout, **attrs)
         graph = b.build(finish(b, rng, y, layout))
-    assert_kernel(graph, "jit")
+    assert_direct(graph)
 
 
 @seeded(8)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernel_harness import compiled, needs_kernels
+from kernel_harness import compiled, needs_kernels, planning_for
 
 from jaxgraph import reference
 from jaxgraph.frontend import Builder
@@ -16,35 +16,37 @@ def wide_range():
     return np.concatenate([SPECIAL, spread, rng.normal(0, 4, 1 << 15)]).astype(np.float32)
 
 
-def run(kind, **attrs):
+def run(cpu, kind, **attrs):
     b, x = Builder(), wide_range()
     source = b.input("x", x.shape)
     graph = b.build(y := b.op(kind, source, **attrs))
-    program = compiled(graph, {})
-    assert "eltwise" in program.executable().plan.steps[0].impl
+    with planning_for(cpu):
+        program = compiled(graph, {})
+        assert program.executable().plan.steps[0].impl.endswith("_eltwise")
+        got = np.asarray(program({source.id: x})[y.id])
     with np.errstate(all="ignore"):
         wanted = reference.run(graph, {source.id: x})[y.id].astype(y.dtype.numpy)
-    return np.asarray(program({source.id: x})[y.id]).astype("f8"), wanted.astype("f8")
+    return got.astype("f8"), wanted.astype("f8")
 
 
 @needs_kernels
-@pytest.mark.parametrize("isa", ["all", "avx2"])
+@pytest.mark.parametrize("cpu", ["zen5", "zen3", "zen5 emulated"])
 @pytest.mark.parametrize(
     "kind", ["Exp", "Log", "Tanh", "Sigmoid", "SoftPlus", "Sqrt", "Round", "Elu"]
 )
-def test_functions_are_right_to_a_few_units_in_the_last_place(kind, isa, monkeypatch):
-    monkeypatch.setenv("JAXGRAPH_MAX_CPU_ISA", isa)
-    got, wanted = run(kind, **({"alpha": 1.0} if kind == "Elu" else {}))
+def test_functions_are_right_to_a_few_units_in_the_last_place(kind, cpu):
+    got, wanted = run(cpu, kind, **({"alpha": 1.0} if kind == "Elu" else {}))
     np.testing.assert_allclose(got, wanted, rtol=4e-7, atol=1.2e-38)
 
 
 @needs_kernels
-@pytest.mark.parametrize("isa", ["all", "avx2"])
+@pytest.mark.parametrize("cpu", ["zen5", "zen3", "zen5 emulated"])
 @pytest.mark.parametrize("dtype", ["bf16", "f16", "f8_e4m3", "f8_e5m2", "s8", "u8"])
-def test_narrowing_is_exact(dtype, isa, monkeypatch):
-    monkeypatch.setenv("JAXGRAPH_MAX_CPU_ISA", isa)
+def test_narrowing_is_exact(dtype, cpu):
     cast = dtype in ("bf16", "f16")
     got, wanted = (
-        run("TypeCast", dtype=dtype) if cast else run("Quantize", dtype=dtype, scales=[0.5])
+        run(cpu, "TypeCast", dtype=dtype)
+        if cast
+        else run(cpu, "Quantize", dtype=dtype, scales=[0.5])
     )
     np.testing.assert_array_equal(got, wanted)

@@ -2,11 +2,19 @@ import math
 
 import numpy as np
 import pytest
-from kernel_harness import assert_kernel, compiled, implementations, needs_kernels, ragged, seeded
+from kernel_harness import (
+    assert_kernel,
+    compiled,
+    implementations,
+    in_type,
+    needs_kernels,
+    ragged,
+    seeded,
+    target,
+)
 
 from jaxgraph.driver.check import check
 from jaxgraph.frontend import Builder
-from jaxgraph.kernels.cpu.target.host import host
 
 FLOATS = ["f32", "f32", "bf16", "f16"]
 
@@ -36,6 +44,17 @@ def epilogue(b, rng, y):
     return y
 
 
+def assert_direct(graph, family):
+    dtype = next(op for op in graph.ops if op.kind == "MatMul").inputs[0].dtype
+    assert_kernel(graph, in_type(family, dtype), winograd=False)
+
+
+def assert_quantized(graph, dtype="f32"):
+    """Without an instruction for bytes, they become floats. Few rows unpack them in registers."""
+    in_floats = in_type("matmul", dtype), "matmul_int8_weights"
+    assert_kernel(graph, *["matmul_int8"] if target().int8 else in_floats, winograd=False)
+
+
 @seeded(24)
 def test_any_shape_layout_and_epilogue(rng):
     b, (m, k, n) = Builder(rng.choice(FLOATS)), sizes(rng)
@@ -47,7 +66,7 @@ def test_any_shape_layout_and_epilogue(rng):
         b, rng, batches[1] + ([n, k] if flips["transpose_b"] else [k, n]), rng.random() < 0.5
     )
     bias = [b.constant("bias", [n])] * rng.randrange(2)
-    assert_kernel(b.build(epilogue(b, rng, b.op("MatMul", x, w, *bias, **flips))), "matmul")
+    assert_direct(b.build(epilogue(b, rng, b.op("MatMul", x, w, *bias, **flips))), "matmul")
 
 
 @seeded(10)
@@ -57,7 +76,7 @@ def test_few_columns_or_few_sums(rng):
     if rng.random() < 0.5:
         m, k, n = rng.randint(1, 20), rng.randint(8192, 20_000), rng.randint(1, 20)
     x, w = b.input("x", [k, m] if flipped else [m, k]), operand(b, rng, [k, n], rng.random() < 0.5)
-    assert_kernel(b.build(epilogue(b, rng, b.op("MatMul", x, w, transpose_a=flipped))), "matmul")
+    assert_direct(b.build(epilogue(b, rng, b.op("MatMul", x, w, transpose_a=flipped))), "matmul")
 
 
 @seeded(6)
@@ -69,7 +88,7 @@ def test_few_rows_on_changing_weights(rng):
         b.input("w", [n, k] if flipped else [k, n]),
         transpose_b=flipped,
     )
-    assert_kernel(b.build(epilogue(b, rng, y)), "matmul")
+    assert_direct(b.build(epilogue(b, rng, y)), "matmul")
 
 
 @seeded(4)
@@ -77,12 +96,13 @@ def test_depth_past_the_cache(rng):
     b, (m, _, n) = Builder(rng.choice(FLOATS)), sizes(rng, 40)
     k = rng.randint(5000, 9000)
     y = operand(b, rng, [m, k]) @ operand(b, rng, [k, n], rng.random() < 0.7)
-    assert_kernel(b.build(epilogue(b, rng, y)), "matmul")
+    assert_direct(b.build(epilogue(b, rng, y)), "matmul")
 
 
 @seeded(10)
 def test_int8_with_zero_points(rng):
     b, (m, k, n) = Builder(), sizes(rng)
+    is_constant = rng.random() < 0.6 or m <= 4  # so few rows do not repay packing on each call
 
     def dequantized(shape, constant, axis):
         dtype, count = rng.choice(["u8", "s8"]), rng.choice([1, shape[axis]])
@@ -97,10 +117,10 @@ def test_int8_with_zero_points(rng):
             zps=zeros,
         )
 
-    y = epilogue(b, rng, dequantized([m, k], False, 0) @ dequantized([k, n], rng.random() < 0.6, 1))
+    y = epilogue(b, rng, dequantized([m, k], False, 0) @ dequantized([k, n], is_constant, 1))
     if rng.random() < 0.5:
         y = b.op("Quantize", y, dtype="s8", scales=[0.03], zps=[3])
-    assert_kernel(b.build(y), "matmul")
+    assert_quantized(b.build(y))
 
 
 @seeded(6)
@@ -118,7 +138,9 @@ def test_int8_with_zero_points_that_come_at_run_time(rng):
     )
     graph = b.build(x @ w)
     given = {zero.id: np.int32([rng.choice([5, -300, 70_000, -4_000_000])]) for zero in zeros}
-    assert "matmul" in implementations(graph)[-1]
+    assert implementations(graph, winograd=False)[-1].endswith(
+        "_int8" if target().int8 else "_matmul"
+    )
     assert check(graph, inputs=given).passed
 
 
@@ -129,7 +151,7 @@ def test_int8_through_a_cast_to_bf16(rng):
         b.op("Dequantize", codes, scales=[0.003]).astype("bf16")
         for codes in (b.input("x", [m, k], "u8"), b.constant("w", [k, n], "s8"))
     )
-    assert_kernel(b.build(x @ w), "matmul_int8" if host().has_int8_dot else "matmul")
+    assert_quantized(b.build(x @ w), "bf16")
 
 
 @needs_kernels
@@ -155,8 +177,8 @@ def test_compressed_weights(rng):
         qtype="per_group",
         group_shape=[group, 1],
     )
-    family = f"int{codes[1]}_weights" if constant else "matmul"
-    assert_kernel(b.build(epilogue(b, rng, b.input("x", [m, k]) @ w)), family)
+    family = f"matmul_int{codes[1]}_weights" if constant else in_type("matmul", w.dtype)
+    assert_kernel(b.build(epilogue(b, rng, b.input("x", [m, k]) @ w)), family, winograd=False)
 
 
 @seeded(8)
@@ -164,7 +186,7 @@ def test_gate_and_up_run_as_one(rng):
     b, (m, k, n), constant = Builder(rng.choice(FLOATS)), sizes(rng), rng.random() < 0.5
     x = operand(b, rng, [m, k])
     gate, up = (x @ operand(b, rng, [k, n], constant) for _ in range(2))
-    assert_kernel(b.build(gate * b.op("Sigmoid", gate) * up), "gated_matmul")
+    assert_direct(b.build(gate * b.op("Sigmoid", gate) * up), "gated_matmul")
 
 
 @needs_kernels

@@ -1,9 +1,16 @@
 import numpy as np
 import pytest
-from kernel_harness import assert_kernel, compiled, implementations, needs_kernels, ragged, seeded
+from kernel_harness import (
+    assert_kernel,
+    compiled,
+    implementations,
+    needs_kernels,
+    planning_for,
+    ragged,
+    seeded,
+)
 
 from jaxgraph.frontend import Builder
-from jaxgraph.kernels.cpu.target.host import Target, host
 
 ROWS, DEPTH, COLUMNS = 40, 200, 70
 
@@ -17,7 +24,7 @@ def test_any_shape(rng):
     x = b.op("ReLU", x) if rng.random() < 0.5 else x
     declare, shape = rng.choice([b.constant, b.input]), [*batch * rng.randrange(2), k, n]
     y, gate = (b.op("MatMul", x, declare("w", shape), transpose_a=flipped) for _ in range(2))
-    assert_kernel(b.build(y * b.op("Tanh", gate)), "paired", winograd="always")
+    assert_kernel(b.build(y * b.op("Tanh", gate)), "gated_matmul_paired", winograd="always")
 
 
 @seeded(4)
@@ -89,11 +96,10 @@ def test_selections_and_small_integers_are_exact():
 
 
 @needs_kernels
-@pytest.mark.parametrize("adders", [True, False])
-def test_it_is_chosen_where_it_pays_and_can_be_turned_off(adders, monkeypatch):
-    monkeypatch.setattr(Target, "has_separate_adders", adders)
+@pytest.mark.parametrize(("cpu", "pays"), [("zen5", True), ("zen3", False)])
+def test_it_is_chosen_where_it_pays_and_can_be_turned_off(cpu, pays):
     b = Builder()
     graph = b.build(b.input("x", [256, 768]) @ b.constant("w", [768, 768]))
-    assert "paired" not in implementations(graph, winograd=False)[0]
-    assert adders or "paired" not in implementations(graph)[0]
-    assert not (adders and host().lanes == 16) or "paired" in implementations(graph)[0]
+    with planning_for(cpu):
+        assert "paired" not in implementations(graph, winograd=False)[0]
+        assert ("paired" in implementations(graph)[0]) == pays

@@ -7,17 +7,16 @@ import jax
 import layers
 import numpy as np
 import pytest
-from kernel_harness import compiled, implementations, needs_kernels, run_tasks
+from kernel_harness import bare_kernel, compiled, implementations, needs_kernels, run_tasks
 
-from jaxgraph.compiler import compile, plan
+from jaxgraph.compiler import compile
 from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.frontend import Builder
-from jaxgraph.graph import DType, Tensor
-from jaxgraph.kernels.cpu.kernel import KernelBuilder
+from jaxgraph.graph import DType
+from jaxgraph.kernels.candidate import Declined
+from jaxgraph.kernels.cpu import backend
 from jaxgraph.kernels.cpu.reduce import match
 from jaxgraph.kernels.cpu.runtime.scheduler import KEPT_SCRATCH
-from jaxgraph.kernels.cpu.target.host import host
-from jaxgraph.kernels.declined import Declined
 
 pytestmark = needs_kernels
 LIBC = ctypes.CDLL(None)
@@ -113,8 +112,7 @@ def test_large_scratch_is_freed_after_the_call(monkeypatch):
 
 
 def test_scratch_out_of_proportion_is_declined():
-    result = Tensor(0, DType.f32, (3,))
-    k = KernelBuilder(host(), {0: result}, {0: (0,)}, [result])
+    k, _ = bare_kernel(3)
     k.tasks(1, cycles=1)
     k.scratch(DType.u8, 2 * KEPT_SCRATCH)
     with pytest.raises(Declined, match="scratch"):
@@ -122,8 +120,7 @@ def test_scratch_out_of_proportion_is_declined():
 
 
 def test_a_part_does_not_trust_scratch_that_another_part_has_used():
-    result = Tensor(0, DType.f32, (3,))
-    k = KernelBuilder(host(), {0: result}, {0: (0,)}, [result])
+    k, result = bare_kernel(3)
     (task,) = k.tasks(2, cycles=1)
     kept = k.scratch(DType.f32, k.lanes)
     with k.when(k.is_stale(0)):
@@ -149,5 +146,5 @@ def test_code_goes_with_its_program_and_can_come_back():
 
 
 def test_an_unknown_ffi_leaves_everything_to_xla(monkeypatch):
-    monkeypatch.setattr(plan, "ffi_is_known", lambda: False)
+    monkeypatch.setattr(backend, "ffi_is_known", lambda: False)
     assert set(implementations(layers.ffn(33, 40))) == {"xla"}

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Literal
 
 from jaxgraph.graph import Graph, Op, Tensor
+from jaxgraph.kernels.candidate import Choice
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ class Fusion:
     removed: Mapping[int, str]  # by op id, why no kernel holds it
     recomputed: Mapping[int, tuple[int, ...]]  # by op id, the kernels that repeat its work
     declined: Mapping[int, str]  # by op id, why no generated kernel took it
+    choices: Mapping[int, Choice]  # by op id, the candidate that took it and those that lost
     handover_bytes: int  # what partitions leave for one another
 
     @property

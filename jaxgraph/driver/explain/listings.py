@@ -11,7 +11,7 @@ from pathlib import Path
 from jaxgraph.compiler import Executable, Partition
 from jaxgraph.compiler.partition import XLA_OPTIONS
 from jaxgraph.graph import GraphError
-from jaxgraph.kernels.cpu.runtime.code import Code
+from jaxgraph.kernels.step import GeneratedCode
 
 STAGES = {"jaxpr": "#", "stablehlo": "//", "hlo": "//", "llvm": ";", "asm": "#"}  # comment marks
 
@@ -40,7 +40,7 @@ def _sections(partition: Partition, stage: str) -> Iterator[tuple[str, str]]:
 
 
 def _generated(partition: Partition, stage: str) -> Iterator[tuple[str, str]]:
-    scopes: dict[Code, list[str]] = {}
+    scopes: dict[GeneratedCode, list[str]] = {}
     for step in partition.steps:
         if step.code:
             scopes.setdefault(step.code, []).append(step.scope)

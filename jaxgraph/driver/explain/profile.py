@@ -16,7 +16,7 @@ from jaxgraph.driver.explain.fusion import Fusion
 from jaxgraph.driver.timing import Budget, Run, measure
 from jaxgraph.driver.timing.rounds import MIN_ROUNDS
 from jaxgraph.graph import GraphError
-from jaxgraph.kernels.cpu.runtime import unwritten
+from jaxgraph.kernels.step import UNWRITTEN
 
 _MARK = "jaxgraph partition done "
 _END = "end: "  # a kernel that hands work to other threads closes with such an event
@@ -127,7 +127,7 @@ def _between_marks(data: jax.profiler.ProfileData) -> list[list[Span]]:
             if (index := latest.get(name.removeprefix(_END))) is not None:
                 spans[index] = replace(spans[index], end_ns=max(end_ns, spans[index].end_ns))
         elif instruction := dict(event.stats).get("hlo_op"):
-            if instruction.startswith(unwritten.NAME):  # it only holds the workspace
+            if instruction.startswith(UNWRITTEN):  # it only holds the workspace
                 continue
             latest[instruction] = len(spans)
             spans.append(Span(instruction, event.start_ns, end_ns))

@@ -55,6 +55,7 @@ def describe_fusion(executable: Executable) -> Fusion:
         removed={i: why for i, why in _fates(executable.plan).items() if i not in launched},
         recomputed=_recomputed(flows, placed),
         declined=dict(sorted(executable.plan.declined.items())),
+        choices=dict(sorted(executable.plan.choices.items())),
         handover_bytes=sum(t.nbytes for p in partitions for t in p.outputs if t.id not in results),
     )
 

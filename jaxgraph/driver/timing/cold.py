@@ -6,7 +6,6 @@ import copy
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ from jaxgraph.compiler import Bound, Executable
 from jaxgraph.compiler.arguments import accept
 from jaxgraph.driver import values
 from jaxgraph.driver.timing.rounds import Run
+from jaxgraph.kernels.caches import total_cache_bytes
 
 MAX_COPIES = 2000
 _ASSUMED_CACHE_BYTES = 128 << 20  # for a GPU, and for a system that does not tell
@@ -44,12 +44,7 @@ def parse_cold_cache(text: str) -> ColdCache | None:
 
 def cache_bytes() -> int:
     """The size of all the CPU's caches together."""
-    caches = {
-        tuple((folder / name).read_text().strip() for name in ("size", "level", "shared_cpu_list"))
-        for folder in Path("/sys/devices/system/cpu").glob("cpu*/cache/index*")
-        if (folder / "size").exists()
-    }
-    return sum(values.byte_size(size) for size, *_ in caches) or _ASSUMED_CACHE_BYTES
+    return total_cache_bytes() or _ASSUMED_CACHE_BYTES
 
 
 def rotating(bound: Bound, inputs: Mapping[int, Any], cold: ColdCache, notes: list[str]) -> Run:

@@ -1,12 +1,18 @@
-"""Offer a graph's ops to the kernel families, the heaviest first."""
+"""A CPU's candidates: generated kernels, whose cost is in cycles of one core."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
 
-from jaxgraph.graph import Op
+import jax
+import jax.numpy as jnp
+
+from jaxgraph.graph import Op, Order
+from jaxgraph.kernels.candidate import Candidate, Loser, offers, xla_candidate
 from jaxgraph.kernels.cpu.attention.match import attention
 from jaxgraph.kernels.cpu.conv.depthwise_match import (
-    depthwise_alone,
+    depthwise,
     depthwise_project,
     expand_depthwise,
     expand_depthwise_project,
@@ -16,73 +22,122 @@ from jaxgraph.kernels.cpu.conv.weight_gradient import weight_gradient
 from jaxgraph.kernels.cpu.elementwise.chain import elementwise
 from jaxgraph.kernels.cpu.elementwise.concat import concatenation
 from jaxgraph.kernels.cpu.expr.reduction import REDUCING_PRIMITIVES
-from jaxgraph.kernels.cpu.gemm.matmul import gated, matmul
+from jaxgraph.kernels.cpu.gemm.matmul import gated_matmul, matmul
 from jaxgraph.kernels.cpu.pool.match import avg_pool, interpolate, max_pool, max_pool_gradient
 from jaxgraph.kernels.cpu.reduce.group_norm import group_norm
-from jaxgraph.kernels.cpu.reduce.match import MIN_REDUCED, reducing
-from jaxgraph.kernels.cpu.scope import Scope
-from jaxgraph.kernels.declined import Declined
-from jaxgraph.kernels.step import Step
+from jaxgraph.kernels.cpu.reduce.match import reduction
+from jaxgraph.kernels.cpu.runtime.code import ffi_is_known, poisoning
+from jaxgraph.kernels.cpu.runtime.unwritten import unwritten
+from jaxgraph.kernels.cpu.scope import CpuScope
+from jaxgraph.kernels.cpu.target.description import Target
+from jaxgraph.kernels.cpu.target.host import host
+from jaxgraph.kernels.scope import Scope
+from jaxgraph.kernels.step import CodeCache
+from jaxgraph.ops import traits_of
+from jaxgraph.ops.windows import Window
 
-Family = Callable[[Scope, Op], list[Step]]
+Family = Callable[[CpuScope, Op], Iterable[Candidate]]
 
-_PRODUCTS: Mapping[str, Sequence[Family]] = {
-    "MatMul": (attention, gated, matmul),
+# Any other op that reduces is offered to `reduction`, and the rest to `elementwise`.
+_FAMILIES: Mapping[str, Sequence[Family]] = {
+    "MatMul": (attention, gated_matmul, matmul),
     "Convolution": (
         expand_depthwise_project,
         expand_depthwise,
         depthwise_project,
-        depthwise_alone,
+        depthwise,
         convolution,
     ),
-    **dict.fromkeys(
-        ("ConvTranspose", "ConvolutionBackwardData", "ConvTransposeBackwardData"),
-        (depthwise_alone, convolution),
-    ),
-    **dict.fromkeys(
-        ("ConvolutionBackwardWeights", "ConvTransposeBackwardWeights"), (weight_gradient,)
-    ),
-    **dict.fromkeys(("AvgPool", "AvgPoolBackward"), (avg_pool,)),
-    **dict.fromkeys(("Interpolate", "InterpolateBackward"), (interpolate,)),
+    "ConvTranspose": (depthwise, convolution),
+    "ConvolutionBackwardData": (depthwise, convolution),
+    "ConvTransposeBackwardData": (depthwise, convolution),
+    "ConvolutionBackwardWeights": (weight_gradient,),
+    "ConvTransposeBackwardWeights": (weight_gradient,),
+    "AvgPool": (avg_pool,),
+    "AvgPoolBackward": (avg_pool,),
+    "Interpolate": (interpolate,),
+    "InterpolateBackward": (interpolate,),
     "MaxPool": (max_pool,),
     "MaxPoolBackward": (max_pool_gradient,),
     "Concat": (concatenation,),
 }
 
 
-@dataclass
-class Selection:
-    steps: list[Step] = field(default_factory=list)
-    declined: dict[int, str] = field(default_factory=dict)  # by op id, why it is left to XLA
+class CpuBackend:
+    def __init__(self, use_kernels: bool, winograd: bool | str) -> None:
+        self._target = host() if use_kernels and ffi_is_known() else None
+        self._winograd = winograd
+        self._traced: dict[str, Any] = {}
+        self._reducing: dict[int, bool] = {}
+
+    @property
+    def identity(self) -> str | None:
+        return repr((self._target, self._winograd)) if self._target else None
+
+    def anchors(self, scope: Scope, ops: Sequence[Op]) -> Iterator[Op]:
+        """The heaviest first, so that they take in their neighbours."""
+        ops = [op for op in ops if all(tensor.size for tensor in (*op.inputs, *op.outputs))]
+        yield from (op for op in ops if op.kind in _FAMILIES)
+        if self._target is None:
+            return
+        own = self._extended(scope, self._target)
+        rest = [op for op in ops if op.kind not in _FAMILIES]
+        yield from (op for op in rest if scope.is_free(op) and _is_large_reduction(own, op))
+        for op in reversed(rest):  # so that each chain draws in all that leads to its end
+            if scope.is_free(op) and scope.is_needed(op) and not _is_large_reduction(own, op):
+                yield op
+
+    def candidates(self, scope: Scope, op: Op) -> Iterator[Candidate | Loser]:
+        if self._target:
+            own = self._extended(scope, self._target)
+            for family in _families(own, op):
+                yield from offers(family.__name__, partial(family, own, op))
+        yield xla_candidate({op.inputs[1].id: _xla_order(op)} if op.kind == "Convolution" else {})
+
+    @property
+    def has_free_buffers(self) -> bool:
+        return self._target is not None
+
+    def buffers(
+        self, specs: Sequence[jax.ShapeDtypeStruct], cache: CodeCache, after: Sequence[jax.Array]
+    ) -> list[jax.Array]:
+        if self._target is None:
+            return [jnp.zeros(spec.shape, spec.dtype) for spec in specs]
+        return unwritten(self._target, specs, cache, after)
+
+    def poisoning(self) -> AbstractContextManager[None]:
+        return poisoning()
+
+    def _extended(self, scope: Scope, target: Target) -> CpuScope:
+        return CpuScope(
+            **vars(scope),
+            target=target,
+            winograd=self._winograd,
+            traced=self._traced,
+            reducing=self._reducing,
+        )
 
 
-def select_kernels(scope: Scope, ops: Sequence[Op]) -> Selection:
-    selection = Selection()
-    ops = [op for op in ops if all(tensor.size for tensor in (*op.inputs, *op.outputs))]
-
-    def offer(op: Op, families: Iterable[Family]) -> None:
-        for family in families:
-            if op.id in scope.taken:
-                return
-            try:
-                selection.steps += family(scope, op)
-            except Declined as reason:
-                selection.declined[op.id] = str(reason)
-
-    for op in ops:
-        offer(op, _PRODUCTS.get(op.kind, ()))
-    rest = [op for op in ops if op.kind not in _PRODUCTS]
-    reducers = {op.id for op in rest if op.kind == "GroupNorm" or _reduces(scope, op)}
-    for op in (op for op in rest if op.id in reducers):
-        offer(op, [group_norm if op.kind == "GroupNorm" else reducing])
-    for op in reversed(rest):
-        if op.id not in reducers and scope.is_needed(op):
-            offer(op, [elementwise])
-    selection.declined = {i: why for i, why in selection.declined.items() if i not in scope.covered}
-    return selection
+def _families(scope: CpuScope, op: Op) -> Sequence[Family]:
+    if op.kind in _FAMILIES:
+        return _FAMILIES[op.kind]
+    if op.kind == "GroupNorm":
+        return [group_norm]
+    return [reduction if _is_large_reduction(scope, op) else elementwise]
 
 
-def _reduces(scope: Scope, op: Op) -> bool:
-    if op.id in scope.taken or max(tensor.size for tensor in op.inputs) < MIN_REDUCED:
+def _is_large_reduction(scope: CpuScope, op: Op) -> bool:
+    """A user's op need not declare that it reduces, so its jaxpr has the last word."""
+    if not traits_of(op).may_reduce or max(t.size for t in op.inputs) < scope.costs.least_reduction:
         return False
-    return any(equation.primitive.name in REDUCING_PRIMITIVES for equation in scope.jaxpr(op).eqns)
+    return any(each.primitive.name in REDUCING_PRIMITIVES for each in scope.jaxpr(op).eqns)
+
+
+def _xla_order(convolution: Op) -> Order:
+    """Where XLA's own code wants the weights: taps, input channels, output channels."""
+    attrs, rank = convolution.attrs, convolution.inputs[1].rank
+    # A dot reads the weights of a 1x1 window either way round.
+    is_matrix = max(Window.of(convolution).kernel) == 1 and attrs["data_format"] == "NXC"
+    if attrs["weights_format"] == "OIX" and not is_matrix:
+        return (*range(2, rank), 1, 0)
+    return tuple(range(rank))

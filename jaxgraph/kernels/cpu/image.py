@@ -19,7 +19,7 @@ class Image:
     pixels: Expr
     window: Window
     positions: tuple[int, ...]  # of the window, along each spatial axis
-    padding: int = 0  # the byte that stands for zero, among int8 codes
+    padding: int = 0  # the code that stands for zero, among int8 codes
 
     @staticmethod
     def of(op: Op, source: Expr, groups: int = 1) -> "Image":
@@ -50,7 +50,7 @@ class Image:
         return sliced(self.pixels, 2, *slices).reshape(-1, self.rows, self.channels)
 
     def upright(self) -> "Image":
-        """A 2-D image with its height as its depth, so that only rows under taps are staged."""
+        """A 2-D image with its height as its depth, so that only rows under taps are packed."""
         if (self.pixels.shape[2], self.window.kernel[0], self.positions[0]) != (1, 1, 1):
             return self
         positions, *fields = ((x[1], x[0], x[2]) for x in (self.positions, *astuple(self.window)))
@@ -59,7 +59,7 @@ class Image:
         )
 
     def flattened(self) -> "Image":
-        """Under a pointwise window an image is one long line, which stages with less waste."""
+        """Under a pointwise window an image is one long line, which packs with less waste."""
         if not self.is_pointwise or (max(self.window.strides) > 1 and self.pixels.stride(-1) != 1):
             return self
         pixels = self.as_matrix().reshape(*self.pixels.shape[:2], 1, 1, -1, self.channels)

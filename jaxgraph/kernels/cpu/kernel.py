@@ -7,32 +7,26 @@ from dataclasses import dataclass
 
 import jax
 
-from jaxgraph.graph import DType, Op, Order, Tensor
-from jaxgraph.kernels.cpu.expr.nodes import Expr, Table
+from jaxgraph.graph import DType, Op, Tensor
+from jaxgraph.kernels.candidate import Declined
+from jaxgraph.kernels.cpu.expr.nodes import Expr, Name, Table
 from jaxgraph.kernels.cpu.expr.rules import RULES
 from jaxgraph.kernels.cpu.expr.view import View, offset_along
 from jaxgraph.kernels.cpu.runtime.code import Code
 from jaxgraph.kernels.cpu.runtime.scheduler import KEPT_SCRATCH
-from jaxgraph.kernels.cpu.target.host import Target
-from jaxgraph.kernels.cpu.vector.ir import (
-    Count,
-    Index,
-    IrFunction,
-    IrValue,
-    module,
-    round_up,
-    unravel,
-)
+from jaxgraph.kernels.cpu.target.description import Target
+from jaxgraph.kernels.cpu.vector.indices import round_up, unravel
+from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrFunction, IrValue, module
 from jaxgraph.kernels.cpu.vector.pointer import LINE, Pointer
-from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.orders import to_logical, to_physical
+from jaxgraph.kernels.scope import Scope
 from jaxgraph.kernels.step import Step
 
-TASK_ELEMENTS = 1 << 15  # that a task of a streaming kernel should move
 _MAX_SCRATCH = 1 << 30  # for each thread
 _MAX_INSTRUCTIONS = 100_000  # LLVM takes several seconds over this many
 _MAX_ELEMENTS = 2**31 - 1  # each lane's own offset has 32 bits
-_CYCLES_PER_THREAD = 30_000  # less work than this does not repay waking a thread
+
+Known = Mapping[Expr | Name, IrValue]  # placeholders by name, and nodes that are computed already
 
 
 @dataclass(frozen=True)
@@ -45,16 +39,10 @@ class Lanes:
 
 
 class KernelBuilder(IrFunction):
-    def __init__(
-        self,
-        target: Target,
-        tensors: Mapping[int, Tensor],
-        orders: Mapping[int, Order],
-        outputs: Sequence[Tensor],
-    ) -> None:
-        super().__init__(target, "task", ["ptr", "ptr", "i64"])
+    def __init__(self, target: Target, scope: Scope, outputs: Sequence[Tensor]) -> None:
+        super().__init__(target.unit, "task", ["ptr", "ptr", "i64"])
         self._buffers, self._scratch, self._task = self.parameters
-        self._tensors, self._orders, self._outputs = tensors, orders, tuple(outputs)
+        self.target, self._scope, self._outputs = target, scope, tuple(outputs)
         self._pointers: dict[Hashable, Pointer] = {}
         self._slots: list[Tensor] = []
         self._globals: list[str] = []
@@ -77,7 +65,8 @@ class KernelBuilder(IrFunction):
             else:
                 slot = f"getelementptr ptr, {self._buffers}, i64 {len(self._slots)}"
                 base = self.emit("ptr", f"load ptr, {self.emit('ptr', slot, True)}", at_entry=True)
-                self._slots.append(self._tensors[source.id])
+                # An s64 tensor is read as its words, but passed as the graph has it.
+                self._slots.append(self._scope.graph.tensors.get(source.id, source))
             self._pointers[key] = Pointer(base, source.dtype, readonly=source not in self._outputs)
         return self._pointers[key]
 
@@ -92,7 +81,7 @@ class KernelBuilder(IrFunction):
     def is_stale(self, content: Index) -> IrValue:
         """False if this thread's last task in this launch left the same `content` in scratch."""
         self._notes_content = True
-        content += self._first_task  # no part has more contents than tasks
+        content += self._first_task  # each part numbers its contents below its count of tasks
         stale = self.emit("i64", f"load i64, {self._scratch}").differs(content)
         self.do(f"store {self.lift(content)}, {self._scratch}")
         return stale
@@ -102,13 +91,15 @@ class KernelBuilder(IrFunction):
         for x in expr.nodes():
             if x.op != "load" or not x.view:
                 continue
-            if x.view.elements * x.payload.dtype.bits // 8 > self.target.l2 // 2:
-                (self.buffer(x.payload) + x.view.offset(index)).prefetch()
+            if x.view.elements * x.source.dtype.bits // 8 > self.target.budgets.resident:
+                (self.buffer(x.source) + x.view.offset(index)).prefetch()
 
     def stream_if_large(self, exprs: Sequence[Expr]) -> None:
         """Let stores bypass the caches, if the kernel's own traffic would push them out anyway."""
-        sources = {x.payload for expr in exprs for x in expr.nodes() if x.op in ("load", "place")}
-        is_large = sum(x.nbytes for x in sources if isinstance(x, Tensor)) > 1.5 * self.target.l3
+        sources = {x.source for expr in exprs for x in expr.nodes() if x.op in ("load", "place")}
+        is_large = (
+            sum(x.nbytes for x in sources if isinstance(x, Tensor)) > self.target.budgets.streaming
+        )
         # Short ragged rows would mix both kinds of store in each page, which is slower than either.
         rows = (expr.shape[-1] for expr in exprs)
         self._streaming = is_large and all(n % self.lanes == 0 or n > 64 * self.lanes for n in rows)
@@ -118,19 +109,19 @@ class KernelBuilder(IrFunction):
         expr: Expr,
         index: Sequence[Index],
         lanes: Lanes,
-        given: Mapping[Hashable, IrValue] | None = None,
+        given: Known | None = None,
     ) -> IrValue:
         """One vector of `expr`. `given` has the placeholders by name, and any known nodes."""
         given, values = given or {}, dict[Expr, IrValue]()
         for x in expr.nodes(given):
             if x in given or x.op == "placeholder":
-                values[x] = given[x if x in given else x.payload]
+                values[x] = given[x if x in given else x.name]
             elif x.op == "literal":
                 element = {"float": "float", "bool": "i1"}.get(x.kind, "i32")
-                values[x] = self.lift(x.payload, f"<{self.lanes} x {element}>")
+                values[x] = self.lift(x.number, f"<{self.lanes} x {element}>")
             elif x.op == "store":
                 values[x] = values[x.args[0]]
-                self._write(x.args[1], index, lanes, values[x])
+                self._write(x.place, index, lanes, values[x])
             elif x.view is None:
                 payload = () if x.payload is None else (x.payload,)
                 values[x] = RULES[x.args[-1].kind][x.op](*(values[a] for a in x.args), *payload)
@@ -165,15 +156,14 @@ class KernelBuilder(IrFunction):
         return (pointer + start).gather(offsets, lanes.count)
 
     def _write(self, place: Expr, index: Sequence[Index], lanes: Lanes, value: IrValue) -> None:
-        assert place.view
         pointer = self._addressable(place)
-        if (stride := place.view.stride(lanes.axis, self.lanes * lanes.aligned)) == 1:
-            (pointer + place.view.offset(index)).store(value, lanes.count, self._streaming)
-        elif pieces := self._pieces(place.view, index, lanes):
+        if (stride := place.leaf_view.stride(lanes.axis, self.lanes * lanes.aligned)) == 1:
+            (pointer + place.leaf_view.offset(index)).store(value, lanes.count, self._streaming)
+        elif pieces := self._pieces(place.leaf_view, index, lanes):
             for at, first, stop in pieces:
                 (pointer + at).store(value, stop, first=first)
         else:
-            start, offsets = self._offsets(place.view, index, lanes, stride)
+            start, offsets = self._offsets(place.leaf_view, index, lanes, stride)
             (pointer + start).scatter(offsets, value, lanes.count)
 
     def _pieces(
@@ -192,7 +182,7 @@ class KernelBuilder(IrFunction):
         ]
 
     def _addressable(self, leaf: Expr) -> Pointer:
-        source = leaf.payload
+        source = leaf.source
         if isinstance(source, Tensor) and source.size > _MAX_ELEMENTS:
             raise Declined(f"tensor {source.id} has {source.size} elements")
         return self.buffer(source)
@@ -239,13 +229,15 @@ class KernelBuilder(IrFunction):
         if len(self._body) > _MAX_INSTRUCTIONS:
             raise Declined("its code would take too long to compile")
         tasks = self._task_count
-        threads = max(1, min(self.target.threads, tasks, int(self._cycles / _CYCLES_PER_THREAD)))
+        threads = max(
+            1, min(self.target.threads, tasks, int(self._cycles / self.target.costs.thread_work))
+        )
         text = module([self], "\n".join(self._globals))
         code = Code.of(
             text, self.target, tasks, self._scratch_bytes, threads, self._outputs[0].nbytes
         )
         outputs, inputs = self._outputs, tuple(self._slots[len(self._outputs) :])
-        reads, writes = ([self._orders[t.id] for t in side] for side in (inputs, outputs))
+        reads, writes = ([self._scope.order(t) for t in side] for side in (inputs, outputs))
         results = [
             jax.ShapeDtypeStruct([t.shape[axis] for axis in order], t.dtype.numpy)
             for t, order in zip(outputs, writes, strict=True)

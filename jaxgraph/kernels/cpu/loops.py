@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
-from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue, ceil_div
+from jaxgraph.kernels.cpu.vector.indices import ceil_div
+from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue
 from jaxgraph.kernels.cpu.vector.pointer import LINE
 from jaxgraph.kernels.cpu.vector.shuffles import transposed
 
@@ -27,10 +28,10 @@ def live(k: KernelBuilder, start: Index, total: Index, step: int = 0) -> Count:
 
 
 def sweep(
-    k: KernelBuilder, rows: Index, columns: Index, read: Reader, write: Writer, turn: bool
+    k: KernelBuilder, rows: Index, columns: Index, read: Reader, write: Writer, transpose: bool
 ) -> None:
-    """Copy a block. `write` gets lanes along a row; with `turn`, `read` gives a column's."""
-    if not turn:
+    """Copy a block. `write` gets lanes along a row; with `transpose`, `read` gives a column's."""
+    if not transpose:
         for i in k.range(rows):
             for j, count in k.vectors(columns):
                 write(i, j, count, read(i, j, count))
@@ -45,10 +46,11 @@ def sweep(
                     write(i + n, j, width, vector)
 
 
-def my_share(k: KernelBuilder, share: Index, shares: int, parts: int) -> Iterable[Index]:
-    if shares == parts:
-        return [share]
-    return k.range(share * parts // shares, (share + 1) * parts // shares)
+def split_range(k: KernelBuilder, split: Index, splits: int, parts: int) -> Iterable[Index]:
+    """The parts that fall to one of several tasks."""
+    if splits == parts:
+        return [split]
+    return k.range(split * parts // splits, (split + 1) * parts // splits)
 
 
 def odd_lines(words: int) -> int:

@@ -2,35 +2,30 @@
 
 import heapq
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import TypeVar
 
 from jaxgraph.graph import Op, Shape, Tensor
+from jaxgraph.kernels.candidate import Candidate, Declined
 from jaxgraph.kernels.cpu.expr.from_jaxpr import interpret
 from jaxgraph.kernels.cpu.expr.nodes import Expr
-from jaxgraph.kernels.cpu.expr.reduction import reductions
-from jaxgraph.kernels.cpu.scope import Scope, rounded_to_8_bits
-from jaxgraph.kernels.declined import Declined
+from jaxgraph.kernels.cpu.scope import CpuScope, rounded_to_8_bits
 from jaxgraph.kernels.step import Step
+from jaxgraph.ops import traits_of
 
 T = TypeVar("T")
 
 MAX_OPS = 48  # in one kernel: its code, and so its compile time, grows with each
-# These cost next to nothing, so each of several readers may repeat them.
-_CHEAP = {
-    "StaticReshape", "StaticTranspose", "Reorder", "TypeCast", "GenIndex",
-    "Dequantize", "DynamicDequantize",
-}  # fmt: skip
 
 
 class Region:
-    """The ops that one kernel will cover. Nothing is taken from the scope until `claim`."""
+    """The ops that one kernel will cover. They are taken only if the planner chooses it."""
 
-    def __init__(self, scope: Scope, *anchors: Op) -> None:
+    def __init__(self, scope: CpuScope, *anchors: Op) -> None:
         self.scope = scope
         self._ops = {op.id: op for op in anchors}
-        self._shared: set[int] = set()  # ops that others may compute too
+        self._repeated: set[int] = set()  # ops that others may compute too
 
     @property
     def ops(self) -> list[Op]:
@@ -39,22 +34,21 @@ class Region:
     def add(self, op: Op) -> None:
         self._ops[op.id] = op
 
-    def claim(self, *steps: Step) -> list[Step]:
-        """Take the region's ops for good, now that these steps compute them."""
-        scope = self.scope
-        end = scope.positions[self.ops[-1].id]
-        written = (t for step in steps for t in step.outputs)
-        readers = (op for t in written for op in scope.graph.consumers.get(t.id, ()))
-        if any(scope.positions[op.id] <= end for op in readers):
-            raise Declined("one of its statistics is needed before its last op")
-        own = self._ops.keys() - self._shared
-        writers = (scope.graph.producers.get(t.id) for step in steps for t in step.inputs)
-        if any(op and op.id in own for op in writers):
-            raise Declined("one of its operands depends on its own result")
-        scope.taken |= own
-        scope.covered.update(self._ops)
-        scope.wanted.update(t.id for step in steps for t in step.inputs)
-        return list(steps)
+    def candidate(
+        self,
+        name: str,
+        emit: Callable[[], Sequence[Step]],
+        cycles: float | None = None,
+        drawback: str = "",
+    ) -> Candidate:
+        """Without `cycles`, its cost is that of moving its operands and results through memory."""
+        if cycles is None:
+            made = {t.id: t for op in self.ops for t in op.outputs}
+            read = {t.id: t for op in self.ops for t in op.inputs}
+            moved = sum((made | read)[i].nbytes for i in made.keys() ^ read.keys())
+            cycles = moved / self.scope.costs.memory_bytes
+        ops, repeated = tuple(self.ops), frozenset(self._repeated)
+        return Candidate(name, ops, max(cycles, 1), emit, repeated, drawback=drawback)
 
     def read(self, tensor: Tensor, weights: bool = False, size: int = 0, depth: int = 0) -> Expr:
         """`tensor`, computed in place where that saves a trip through memory.
@@ -64,10 +58,10 @@ class Region:
         """
         scope, op = self.scope, self.scope.graph.producers.get(tensor.id)
         folded = tensor.id in scope.constants and not weights
-        if op is None or folded or tensor.id in scope.barriers or op.id in scope.taken:
+        if op is None or folded or tensor.id in scope.barriers or not scope.is_free(op):
             return scope.load(tensor)
         alone = len(scope.graph.consumers[tensor.id]) == 1
-        worthwhile = op.kind in _CHEAP or (alone and not 1 < tensor.size < size)
+        worthwhile = traits_of(op).cheap or (alone and not 1 < tensor.size < size)
         if worthwhile and depth + len(self._ops) < MAX_OPS:
             before = dict(self._ops)
             try:
@@ -78,7 +72,7 @@ class Region:
                 self._ops = before
             else:
                 if not alone:
-                    self._shared |= self._ops.keys() - before.keys()
+                    self._repeated |= self._ops.keys() - before.keys()
                 return value
         return scope.load(tensor)
 
@@ -111,7 +105,7 @@ class Region:
             if op.id in self._ops:
                 continue
             held = any(t.id in values and scope.must_write(t.id) for t in op.inputs)
-            if held or op.id in scope.taken or op.outputs[0].size != last.size:
+            if held or not scope.is_free(op) or op.outputs[0].size != last.size:
                 break
             try:
                 values[op.outputs[0].id] = self._elementwise(op, read)
@@ -138,7 +132,7 @@ class Region:
         return self.follow(seeds, finish)
 
     def _elementwise(self, op: Op, read: Callable[[Tensor], Expr]) -> Expr:
-        if len(op.outputs) != 1 or reductions(self.scope.alone(op)):
+        if len(op.outputs) != 1 or self.scope.reduces(op):
             raise Declined(f"{op.kind} is not elementwise")
         return self.apply(op, read)[0]
 

@@ -51,5 +51,5 @@ class BlockSums:
     def _zeros(self) -> Pointer:
         k, memory = self._k, self._k.scratch(DType.f32, self._size)
         for at in k.range(0, self._size, k.lanes):
-            (memory + at).store(k.lift(0.0, k.floats))
+            (memory + at).store(k.zeros)
         return memory

@@ -7,6 +7,7 @@ row masked wholly with a finite value, the run takes the other branch of a `cond
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,9 +16,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgraph.graph import DType, Op, Shape
-from jaxgraph.kernels.declined import Declined
+from jaxgraph.kernels.candidate import Candidate, Declined
 from jaxgraph.kernels.gpu.attention_pattern import Pattern, match
-from jaxgraph.kernels.gpu.scope import Scope, Values, make_step
+from jaxgraph.kernels.gpu.scope import GpuScope, Values, make_step
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops.numerics import as_f32, narrow
 
@@ -73,7 +74,7 @@ def _last_real_axis(shape: Shape, leading_rank: int) -> int:
     return max((axis + 1 for axis, size in enumerate(leading) if size > 1), default=0)
 
 
-def attention(scope: Scope, first: Op) -> list[Step]:
+def cudnn_attention(scope: GpuScope, first: Op) -> Iterator[Candidate]:
     pattern = match(scope, first)
     heads = Heads.of(pattern)
     _require_support(pattern, heads)
@@ -81,8 +82,12 @@ def attention(scope: Scope, first: Op) -> list[Step]:
     inputs = [t for op in pattern.ops for t in op.inputs if t.id not in made]
     compute = partial(_attend, scope, pattern, heads)
     step = make_step("cudnn_attention", pattern.ops, inputs, [pattern.result], compute)
-    scope.try_out(step)
-    return [step]
+
+    def emit() -> list[Step]:
+        scope.try_out(step)
+        return [step]
+
+    yield Candidate(step.impl, pattern.ops, pattern.queries.dtype.bits / 8, emit)
 
 
 def _require_support(pattern: Pattern, heads: Heads) -> None:
@@ -104,7 +109,7 @@ def _require_support(pattern: Pattern, heads: Heads) -> None:
         raise Declined(f"the batch has more than {MAX_BATCH} entries")
 
 
-def _attend(scope: Scope, pattern: Pattern, heads: Heads, values: Values) -> list[Array]:
+def _attend(scope: GpuScope, pattern: Pattern, heads: Heads, values: Values) -> list[Array]:
     q, k, v = pattern.operands(values)
     scale, mask, safe = pattern.scale_and_mask(scope, values, HIDING)
     # At the usual scale, or a power of two times it, this changes no digit of the queries.

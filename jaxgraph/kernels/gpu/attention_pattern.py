@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgraph.graph import Op, Shape, Tensor
-from jaxgraph.kernels.declined import Declined
-from jaxgraph.kernels.gpu.scope import Scope, Values
+from jaxgraph.kernels.candidate import Declined
+from jaxgraph.kernels.gpu.scope import GpuScope, Values
 from jaxgraph.ops.numerics import as_f32
 
 _SCALES = ("Multiply", "Divide")
@@ -94,7 +94,7 @@ class Pattern:
         )
 
     def scale_and_mask(
-        self, scope: Scope, given: Values, hiding: float
+        self, scope: GpuScope, given: Values, hiding: float
     ) -> tuple[Array, Array | None, Array]:
         """The SoftMax reads scores * scale + mask, if the third result holds.
 
@@ -123,7 +123,7 @@ class Pattern:
         additive = (~replaced | (mask <= hiding)).all()
         return scale, mask if self.masks else None, additive
 
-    def _with_indices(self, scope: Scope, given: Values) -> Values:
+    def _with_indices(self, scope: GpuScope, given: Values) -> Values:
         """Indices of rows and columns are the same for all heads, so one head's will do."""
         values = dict(given)
         for op in self.indexing:
@@ -136,7 +136,7 @@ class Pattern:
         return values
 
 
-def match(scope: Scope, first: Op) -> Pattern:
+def match(scope: GpuScope, first: Op) -> Pattern:
     links = _follow(scope, first)
     spine = [first, *(link.op for link in links)]
     softmax = next(link for link in links if link.op.kind == "SoftMax")
@@ -156,7 +156,7 @@ def match(scope: Scope, first: Op) -> Pattern:
     return Pattern(ops, tuple(adjustments), indexing, causal, zero)
 
 
-def _follow(scope: Scope, first: Op) -> list[Link]:
+def _follow(scope: GpuScope, first: Op) -> list[Link]:
     """The ops after `first`, up to the second MatMul."""
     links: list[Link] = []
     scores = first.outputs[0]
@@ -187,7 +187,7 @@ def _require_plain(first: Op, softmax: Op, second: Op, adjustments: Collection[L
         raise Declined("a scale, or what a Select fills in, is not a single number")
 
 
-def _with_indexing(scope: Scope, spine: list[Op]) -> tuple[Op, ...]:
+def _with_indexing(scope: GpuScope, spine: list[Op]) -> tuple[Op, ...]:
     """`spine`, and the ops that compute its masks from a GenIndex of the scores."""
     graph = scope.graph
     scores = {op.outputs[0].id for op in spine[:-1]}
@@ -208,7 +208,7 @@ def _with_indexing(scope: Scope, spine: list[Op]) -> tuple[Op, ...]:
     return tuple(ops)
 
 
-def _is_causal(scope: Scope, link: Link) -> bool:
+def _is_causal(scope: GpuScope, link: Link) -> bool:
     """Whether it keeps the scores of a square matrix where row >= column."""
     shape, producers = link.op.outputs[0].shape, scope.graph.producers
     comparison = producers.get(link.op.inputs[0].id)

@@ -1,12 +1,13 @@
 """Convolutions in the forms that XLA's cuDNN rewriter takes."""
 
+from collections.abc import Iterator
+
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxgraph.graph import DType, Op, Order
-from jaxgraph.kernels.declined import Declined
-from jaxgraph.kernels.gpu.scope import Scope, Values, make_step
-from jaxgraph.kernels.step import Step
+from jaxgraph.kernels.candidate import Candidate, Declined
+from jaxgraph.kernels.gpu.scope import GpuScope, Values, make_step
 from jaxgraph.ops.attributes import along_axis
 from jaxgraph.ops.convolution import dimension_numbers
 from jaxgraph.ops.windows import Window
@@ -32,13 +33,13 @@ def convolve(op: Op, x: Array, weights: Array, result: DTypeLike, padding: int =
     )
 
 
-def weights_order(op: Op) -> Order:
+def cudnn_weights_order(op: Op) -> Order:
     """Where cuDNN's tensor-core kernels want them: output channels, taps, input channels."""
     outputs, inputs, *taps = dimension_numbers(op).rhs_spec
     return (outputs, *taps, inputs)
 
 
-def half_convolution(scope: Scope, op: Op) -> list[Step]:
+def half_convolution(scope: GpuScope, op: Op) -> Iterator[Candidate]:
     """Without a route, both operands would be widened and the product would run in TF32.
 
     XLA fuses the bias into cuDNN's call. An activation stays outside, with whatever else follows:
@@ -59,4 +60,5 @@ def half_convolution(scope: Scope, op: Op) -> list[Step]:
             y += along_axis("bias", values[tensor.id], y.shape, axes.out_spec[1])
         return [y]
 
-    return [make_step("cudnn_convolution", [op], op.inputs, [result], compute)]
+    step = make_step("cudnn_convolution", [op], op.inputs, [result], compute)
+    yield Candidate(step.impl, (op,), x.dtype.bits / 8, lambda: [step])

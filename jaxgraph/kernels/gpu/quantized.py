@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import jax.numpy as jnp
 import ml_dtypes
@@ -10,10 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgraph.graph import DType, Op, Order, Tensor
-from jaxgraph.kernels.declined import Declined
-from jaxgraph.kernels.gpu.convolution import convolve, weights_order
-from jaxgraph.kernels.gpu.scope import Scope, Values, make_step
+from jaxgraph.kernels.candidate import Candidate, Declined
+from jaxgraph.kernels.gpu.convolution import convolve, cudnn_weights_order
+from jaxgraph.kernels.gpu.scope import GpuScope, Values, make_step
 from jaxgraph.kernels.step import Step
+from jaxgraph.ops import traits_of
 from jaxgraph.ops.attributes import along_axis
 from jaxgraph.ops.convolution import dimension_numbers
 from jaxgraph.ops.numerics import as_f32, narrow
@@ -23,15 +25,12 @@ MAX_INT8_TERMS = 2**15  # so that sums of products of 9 and 8 bits fit in s32
 _FP8 = (DType.f8_e4m3, DType.f8_e5m2)
 _S8_OFFSETS = {DType.s8: 0, DType.u8: 128}  # subtracted, because the libraries have no u8
 _FORMS = {DType.s8: "int8", DType.bf16: "exact_bf16"}
-# XLA finds an fp8 operand through these.
-_TRANSPARENT = {
-    "Dequantize", "DynamicDequantize", "TypeCast", "Multiply", "Divide", "Select",
-    "StaticReshape", "StaticTranspose", "Reorder",
-}  # fmt: skip
+# XLA finds an fp8 operand through these, and through ops that only move or convert data.
+_SCALING = {"Multiply", "Divide", "Select"}
 
 
 @dataclass(frozen=True)
-class Operand:
+class Dequantized:
     """(source - zero_point) * scales, where scales are one number or one for each channel."""
 
     source: Tensor
@@ -39,7 +38,7 @@ class Operand:
     zero_point: int = 0
 
     @classmethod
-    def behind(cls, scope: Scope, tensor: Tensor, channel_axis: int | None) -> "Operand":
+    def behind(cls, scope: GpuScope, tensor: Tensor, channel_axis: int | None) -> "Dequantized":
         if tensor.dtype in _FP8:
             return cls(tensor)
         op = scope.producer(tensor)
@@ -89,7 +88,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Product:
+class LibraryProduct:
     """A MatMul of matrices, or a Convolution."""
 
     op: Op
@@ -99,11 +98,11 @@ class Product:
     weights_order: Order  # that the libraries want
 
     @classmethod
-    def of(cls, op: Op) -> "Product":
+    def of(cls, op: Op) -> "LibraryProduct":
         if op.kind == "Convolution":
             axes = dimension_numbers(op)
             channel, *summed = axes.rhs_spec
-            return cls(op, tuple(summed), channel, axes.out_spec[1], weights_order(op))
+            return cls(op, tuple(summed), channel, axes.out_spec[1], cudnn_weights_order(op))
         rank = op.inputs[1].rank
         if min(rank, op.inputs[0].rank) < 2:
             raise Declined("an operand is a vector")
@@ -147,25 +146,32 @@ def _batched(x: Array, weights: Array) -> tuple[Array, Array, lax.DotDimensionNu
     return x, weights, (((x.ndim - 1,), (x.ndim - 2,)), (axes, axes))
 
 
-def quantized_product(scope: Scope, op: Op) -> list[Step]:
-    product = Product.of(op)
-    data = Operand.behind(scope, op.inputs[0], None)
-    weights = Operand.behind(scope, op.inputs[1], product.channel_axis)
-    reason = Declined("no library takes this convolution in 8 bits")
-    for dtype in _operand_types(scope, product, data, weights):
+def quantized_product(scope: GpuScope, op: Op) -> Iterator[Candidate]:
+    product = LibraryProduct.of(op)
+    data = Dequantized.behind(scope, op.inputs[0], None)
+    weights = Dequantized.behind(scope, op.inputs[1], product.channel_axis)
+    if not (dtypes := list(_operand_types(scope, product, data, weights))):
+        raise Declined("no library takes this convolution in 8 bits")
+
+    def emit(dtype: DType) -> list[Step]:
         steps = _steps(scope, product, data, weights, dtype)
-        try:
-            if op.kind == "Convolution":  # XLA has its own kernels for any matrix product
-                scope.try_out(steps[-1])
-        except Declined as refusal:
-            reason = refusal
-        else:
-            return steps
-    raise reason
+        if op.kind == "Convolution":  # XLA has its own kernels for any matrix product
+            scope.try_out(steps[-1])
+        return steps
+
+    dequantizing = {each.id: each for each in (*data.ops, *weights.ops)}
+    ops = (*sorted(dequantizing.values(), key=lambda each: scope.positions[each.id]), op)
+    for dtype in dtypes:
+        name, cost = _name(op, dtype), dtype.bits / 8
+        yield Candidate(name, ops, cost, partial(emit, dtype), frozenset(dequantizing))
+
+
+def _name(op: Op, dtype: DType) -> str:
+    return f"{_FORMS.get(dtype, 'fp8')}_{op.kind.lower()}"
 
 
 def _operand_types(
-    scope: Scope, product: Product, data: Operand, weights: Operand
+    scope: GpuScope, product: LibraryProduct, data: Dequantized, weights: Dequantized
 ) -> Iterator[DType]:
     """The types in which the product may be taken, the fastest first."""
     op, types = product.op, {data.source.dtype, weights.source.dtype}
@@ -184,16 +190,16 @@ def _operand_types(
 
 
 def _steps(
-    scope: Scope, product: Product, data: Operand, weights: Operand, dtype: DType
+    scope: GpuScope, product: LibraryProduct, data: Dequantized, weights: Dequantized, dtype: DType
 ) -> list[Step]:
     """One step prepares the weights, and is folded if they are constant. The other multiplies."""
     op, result = product.op, product.op.outputs[0]
-    impl = f"{_FORMS.get(dtype, 'fp8')}_{op.kind.lower()}"
+    impl = _name(op, dtype)
     zero_point = data.s8_zero_point if dtype is DType.s8 else 0
-    prepared = [scope.fresh(dtype, weights.source.shape, product.weights_order)]
+    prepared = [scope.temporary(dtype, *weights.source.shape, order=product.weights_order)]
     if zero_point:
         shape = [n for a, n in enumerate(weights.source.shape) if a not in product.summed_axes]
-        prepared.append(scope.fresh(DType.s32, tuple(shape)))
+        prepared.append(scope.temporary(DType.s32, *shape))
 
     def prepare(values: Values) -> list[Array]:
         w = weights.convert(values, dtype)
@@ -226,12 +232,12 @@ def _steps(
     ]
 
 
-def needs_f32_sums(scope: Scope, op: Op) -> bool:
+def needs_f32_sums(scope: GpuScope, op: Op) -> bool:
     """The fp8 tensor cores keep far fewer digits of a sum than f32 has."""
     return scope.graph.fpmath.mode == "strict" and op.outputs[0].dtype is DType.f32
 
 
-def shielded_product(scope: Scope, op: Op) -> list[Step]:
+def shielded_product(scope: GpuScope, op: Op) -> list[Step]:
     """XLA moves a product of widened fp8 operands to the fp8 cores, whatever its precision."""
     if not needs_f32_sums(scope, op) or not all(_is_fp8(scope, t) for t in op.inputs[:2]):
         return []
@@ -245,12 +251,13 @@ def shielded_product(scope: Scope, op: Op) -> list[Step]:
     return [make_step("xla", [op], op.inputs, op.outputs, compute)]
 
 
-def _is_fp8(scope: Scope, tensor: Tensor) -> bool:
+def _is_fp8(scope: GpuScope, tensor: Tensor) -> bool:
     pending, seen = [tensor], {tensor}
     while pending:
         if (tensor := pending.pop()).dtype in _FP8:
             return True
-        if (op := scope.graph.producers.get(tensor.id)) and op.kind in _TRANSPARENT:
+        op = scope.graph.producers.get(tensor.id)
+        if op and (op.kind in _SCALING or traits_of(op).cheap):
             pending += set(op.inputs) - seen
             seen.update(op.inputs)
     return False

@@ -1,35 +1,25 @@
 """What a route may ask about the graph and the GPU."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax.sharding import make_single_device_sharding
 
-from jaxgraph.graph import DType, Graph, Op, Order, Shape, Tensor
-from jaxgraph.kernels.declined import Declined
+from jaxgraph.graph import Op, Tensor
+from jaxgraph.kernels.candidate import Declined
+from jaxgraph.kernels.scope import Scope
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops import lower_op, storage
 
 Values = dict[int, jax.Array]
 
 
-@dataclass
-class Scope:
-    graph: Graph
+@dataclass(frozen=True)
+class GpuScope(Scope):
     device: Any
-    op_ids: Container[int]  # the ops that run on `device`
-    orders: dict[int, Order]
-    constants: Container[int]
-    barriers: Container[int]  # tensors that must reach memory
-    _refusals: dict[str, str] = field(default_factory=dict)
-
-    def fresh(self, dtype: DType, shape: Shape, order: Order | None = None) -> Tensor:
-        """A tensor that passes between two steps and is no part of the graph."""
-        tensor = Tensor(min(0, *self.orders) - 1, dtype, shape)
-        self.orders[tensor.id] = order or tuple(range(len(shape)))
-        return tensor
+    refusals: dict[str, str]  # remembers what `try_out` found
 
     def producer(self, tensor: Tensor) -> Op | None:
         """The op that writes `tensor`, if a step may repeat it."""
@@ -49,10 +39,10 @@ class Scope:
         """
         ops = [(op.kind, op.attrs) for op in step.ops if op.kind != "Dequantize"]
         problem = repr((step.impl, ops, [t.type for t in (*step.inputs, *step.outputs)]))
-        if problem not in self._refusals:
-            self._refusals[problem] = self._refusal(step)
-        if self._refusals[problem]:
-            raise Declined(f"{step.impl} does not compile here: {self._refusals[problem]}")
+        if problem not in self.refusals:
+            self.refusals[problem] = self._refusal(step)
+        if self.refusals[problem]:
+            raise Declined(f"{step.impl} does not compile here: {self.refusals[problem]}")
 
     def _refusal(self, step: Step) -> str:
         sharding = make_single_device_sharding(self.device)

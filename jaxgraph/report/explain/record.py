@@ -43,6 +43,7 @@ def to_record(explanation: Explanation) -> dict[str, Any]:
         "removed": [{"op_id": i, "reason": why} for i, why in fusion.removed.items()],
         "recomputed": [{"op_id": i, "kernels": at} for i, at in fusion.recomputed.items()],
         "declined": [{"op_id": i, "reason": why} for i, why in fusion.declined.items()],
+        "choices": [{"op_id": i, **asdict(choice)} for i, choice in fusion.choices.items()],
         "temp_bytes": fusion.temp_bytes,
         "handover_bytes": fusion.handover_bytes,
     }

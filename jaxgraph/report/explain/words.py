@@ -12,6 +12,7 @@ from jaxgraph.driver.explain.fusion import Buffer, Fusion, KernelInfo, Rewritten
 from jaxgraph.driver.explain.reading import UNUSED
 from jaxgraph.driver.timing.rounds import CONFIDENCE
 from jaxgraph.graph import Op
+from jaxgraph.kernels.candidate import XLA
 from jaxgraph.report.text import counted, figure, operations, printable, size
 
 MAX_NAME = 200
@@ -74,6 +75,7 @@ def content(fusion: Fusion, buffer: Buffer) -> str:
 def findings(fusion: Fusion) -> dict[str, list[str]]:
     """Under each heading, its lines."""
     through = f"through memory: {size(sum(buffer.nbytes for buffer in fusion.buffers))}"
+    passed_over = list(_by_reason(fusion, _passed_over(fusion)))
     return {
         through if fusion.buffers else "through memory": [
             f"{content(fusion, buffer)}  {buffer.type}  {size(buffer.nbytes)}, "
@@ -93,7 +95,20 @@ def findings(fusion: Fusion) -> dict[str, list[str]]:
             for op_id, numbers in sorted(fusion.recomputed.items())
         ],
         "generated kernels declined": list(_by_reason(fusion, fusion.declined)),
+        **({"other kernels declined": passed_over} if passed_over else {}),
     }
+
+
+def _passed_over(fusion: Fusion) -> dict[int, str]:
+    """By op id, why other kernels than the one that took it could not."""
+    reasons = {
+        op_id: [
+            f"{each.name}, as {each.reason}" for each in choice.losers if each.how == "declined"
+        ]
+        for op_id, choice in fusion.choices.items()
+        if choice.winner != XLA
+    }
+    return {op_id: "; ".join(each) for op_id, each in reasons.items() if each}
 
 
 def _fate(rewritten: Rewritten) -> str:

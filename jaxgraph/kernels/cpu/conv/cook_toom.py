@@ -8,7 +8,8 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 from numpy.typing import NDArray
 
-from jaxgraph.kernels.cpu.vector.ir import IrValue, ceil_div
+from jaxgraph.kernels.cpu.vector.indices import ceil_div
+from jaxgraph.kernels.cpu.vector.ir import IrValue
 
 # The second set rounds about a third as much as the customary ±1 and ±2.
 _POINTS = ((1.0,), (0.625, 1.5))

@@ -5,121 +5,130 @@ tensors in the middle of an inverted residual block never leave the cache.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from jaxgraph.graph import DType, Op, Tensor
-from jaxgraph.kernels.cpu.conv.band import stage_row
+from jaxgraph.kernels.cpu.conv.band import pack_row
 from jaxgraph.kernels.cpu.conv.phases import Phase
 from jaxgraph.kernels.cpu.elementwise.chain import write_without_sums
-from jaxgraph.kernels.cpu.expr.nodes import Expr
+from jaxgraph.kernels.cpu.expr.nodes import VALUE, Expr
 from jaxgraph.kernels.cpu.gemm.epilogue import Epilogue, finished_vectors
-from jaxgraph.kernels.cpu.gemm.lhs import Matrix
-from jaxgraph.kernels.cpu.gemm.nest import tile_rows
+from jaxgraph.kernels.cpu.gemm.lhs import Matrix, RowBlock, Runs
 from jaxgraph.kernels.cpu.gemm.panels import Panels
-from jaxgraph.kernels.cpu.gemm.product import MIN_PRODUCTS
 from jaxgraph.kernels.cpu.gemm.rhs import Packed
-from jaxgraph.kernels.cpu.gemm.tile import Dot, Tile, TileShape
+from jaxgraph.kernels.cpu.gemm.tile import tile_loop
 from jaxgraph.kernels.cpu.image import Image
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import live
-from jaxgraph.kernels.cpu.scope import Scope
+from jaxgraph.kernels.cpu.scope import CpuScope
+from jaxgraph.kernels.cpu.target.description import Target
+from jaxgraph.kernels.cpu.target.microkernel import TileShape
 from jaxgraph.kernels.cpu.vector import math as fn
-from jaxgraph.kernels.cpu.vector.ir import (
-    Count,
-    Index,
-    IrValue,
-    Variable,
-    ceil_div,
-    round_up,
-    unravel,
-)
+from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up, unravel
+from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue, Variable
 from jaxgraph.kernels.cpu.vector.pointer import Pointer
-from jaxgraph.kernels.declined import Declined
 from jaxgraph.kernels.step import Step
 
 _UNROLLED_TAPS = 9
-_TASKS_PER_THREAD = 8
 
 
 @dataclass(frozen=True)
 class Pointwise:
-    weights: Packed
+    op: Op
+    panels: Panels
     result: Expr  # [1, pixels, channels], from its sums
 
 
 @dataclass(frozen=True)
-class Chain:
+class DepthwiseChain:
     """A pixel of `image` may hold several inputs for each channel of `result`: [input][channel]."""
 
+    op: Op  # the depthwise one
     image: Image  # what the window slides over; with `expand`, only its shape counts
+    weights: Expr  # [groups, taps, outputs, inputs]
     result: Expr  # [1, pixels, channels], from the window's value
-    weights: Tensor | None = None  # [vectors of channels][taps][inputs][lanes]
     source: Expr | None = None  # [1, pixels, channels], which `expand` reads
     expand: Pointwise | None = None
     project: Pointwise | None = None
 
+    @property
+    def pointwise(self) -> list[Pointwise]:
+        return [part for part in (self.expand, self.project) if part]
 
-def large_enough(image: Image) -> Image:
-    if image.rows * image.channels * math.prod(image.window.kernel) < MIN_PRODUCTS:
-        raise Declined("it is too small to repay a kernel")
-    return image
+    def in_phase(self, phase: Phase) -> "DepthwiseChain":
+        weights, result = phase.of_weights(self.weights), phase.of_output(self.result)
+        return replace(self, image=phase.image, weights=weights, result=result)
+
+    def cycles(self, target: Target) -> float:
+        image, costs = self.image, target.costs
+        products = image.channels * (math.prod(image.window.kernel) + costs.tile_start_steps)
+        products += sum(part.panels.steps * part.panels.columns for part in self.pointwise)
+        return image.rows * products / target.lanes / costs.multiplies
 
 
-def write_phases(
-    k: KernelBuilder, scope: Scope, op: Op, chain: Chain, weights: Expr, parts: Sequence[Phase]
+@dataclass(frozen=True)
+class _Packing:
+    taps: Tensor  # [vectors of channels][taps][inputs][lanes]
+    pointwise: Mapping[int, Packed]  # by op id
+
+
+def write_depthwise(
+    k: KernelBuilder, scope: CpuScope, chain: DepthwiseChain, parts: Sequence[Phase]
 ) -> list[Step]:
-    """`weights` is [groups, taps, outputs, inputs]. Gives the steps that pack them."""
-    steps = []
+    """Gives the steps that pack the weights."""
+    pointwise = {
+        x.op.id: Packed(scope, x.op, x.panels, Runs(x.panels.steps)) for x in chain.pointwise
+    }
+    steps = [step for packed in pointwise.values() for step in packed.packing]
     for phase in parts:
-        part = replace(chain, image=phase.image, result=phase.of_output(chain.result))
         if phase.is_empty:
-            write_without_sums(k, part.result)
+            write_without_sums(k, phase.of_output(chain.result))
             continue
-        taps = (
-            phase.of_weights(weights).transpose(0, 2, 1, 3).reshape(1, 1, part.result.shape[-1], -1)
-        )
-        pack, packed = Panels([taps], Dot.F32, TileShape(1, 1), k.lanes).pack(scope, op)
-        _write(k, replace(part, weights=packed))
-        steps.append(pack)
+        part = chain.in_phase(phase)
+        taps = part.weights.transpose(0, 2, 1, 3).reshape(1, 1, part.result.shape[-1], -1)
+        step, packed = Panels([taps], k.target.f32, TileShape(1, 1), k.lanes).pack(scope, chain.op)
+        _write(k, part, _Packing(packed, pointwise))
+        steps.append(step)
     return steps
 
 
-def _write(k: KernelBuilder, chain: Chain) -> None:
+def _write(k: KernelBuilder, chain: DepthwiseChain, packing: _Packing) -> None:
     image, window = chain.image, chain.image.window
     planes, height, width = image.positions
     images, span, down = image.pixels.shape[1] * planes, window.spans[1], window.strides[1]
     # Each band repeats the rows that it shares with the one above, so bands stay tall.
     bands = min(
-        ceil_div(k.target.threads * _TASKS_PER_THREAD, images), ceil_div(height * down, 8 * span)
+        ceil_div(k.target.threads * k.target.costs.depthwise_tasks_per_thread, images),
+        ceil_div(height * down, 8 * span),
     )
     band_height = ceil_div(height, max(bands, min(height, ceil_div(k.target.threads, images))))
-    parts = (part.weights.panels for part in (chain.expand, chain.project) if part)
-    products = image.channels * (math.prod(window.kernel) + 8)
-    products += sum(panels.steps * panels.columns for panels in parts)
-    cycles = image.rows * products / k.lanes / 2
-    plane, band = k.tasks(images, ceil_div(height, band_height), cycles=cycles)
-    ring, top = _Ring(k, chain, plane), band * band_height
+    plane, band = k.tasks(images, ceil_div(height, band_height), cycles=chain.cycles(k.target))
+    ring, top = _Ring(k, chain, packing, plane), band * band_height
 
     filled = Variable(k.lift(top * down))
     for line in k.range(top, k.min(top + band_height, height)):
         for row in k.range(k.max(filled.value, line * down), line * down + span):
             ring.fill(row)
         filled.value = k.lift(line * down + span)
-        _finish_line(k, chain, ring, line, (plane * height + line) * width)
+        _finish_line(k, chain, packing, ring, line, (plane * height + line) * width)
 
 
 class _Ring:
     """The padded input rows under the window: [tap in depth][row modulo span][column][channel]."""
 
-    def __init__(self, k: KernelBuilder, chain: Chain, plane: Index) -> None:
-        self.k, self.chain, image, window = k, chain, chain.image, chain.image.window
+    def __init__(
+        self, k: KernelBuilder, chain: DepthwiseChain, packing: _Packing, plane: Index
+    ) -> None:
+        self.k, self.chain, self.packing = k, chain, packing
+        image, window = chain.image, chain.image.window
         self.image_number, self.depth = unravel(plane, (0, image.positions[0]))
         self.columns = (image.positions[2] - 1) * window.strides[2] + window.spans[2]
         self.pixel_words = image.channels
         if chain.expand:
             self.columns = max(self.columns, window.pads_begin[2] + image.pixels.shape[4])
-            self.pixel_words = chain.expand.weights.panels.count * chain.expand.weights.panels.width
+            self.pixel_words = chain.expand.panels.count * chain.expand.panels.nr
         self.row_words = round_up(self.columns * self.pixel_words, k.lanes)
         self.memory = k.scratch(DType.f32, window.kernel[0] * window.spans[1] * self.row_words)
 
@@ -133,62 +142,74 @@ class _Ring:
             for tap in k.range(window.kernel[0]):
                 depth = self.depth * window.strides[0] + tap * window.dilations[0]
                 place = 0, self.image_number, depth, number, 0
-                stage_row(k, image, Dot.F32, self.row(tap, number), place, self.columns)
+                pack_row(k, image, k.target.f32, self.row(tap, number), place, self.columns)
             return
         (height, width), (_, above, left) = image.pixels.shape[3:5], window.pads_begin
-        destination, inside = self.row(0, number), k.lift(number - above).compare("ult", "", height)
+        memory, inside = self.row(0, number), k.lift(number - above).compare("ult", "", height)
         before = 0, k.select(inside, left, self.columns)
         for start, stop in (before, (left + width, self.columns)):
             for word in k.range(start * self.pixel_words, stop * self.pixel_words, k.lanes):
-                (destination + word).store(Dot.F32.zero(k))
+                (memory + word).store(k.zeros)
+
+        def keep(pixel: Index, channel: Index, value: IrValue) -> None:
+            (memory + ((left + pixel) * self.pixel_words + channel)).store(value)
+
         with k.when(inside):
-            source = Matrix(self.chain.source, self.chain.expand.weights.panels, width)
-            first, _ = source.stage(k, 0, self.image_number * height + number - above)
-            for pixel, channel, value in _pointwise(k, self.chain.expand, source.row, first, width):
-                (destination + ((left + pixel) * self.pixel_words + channel)).store(value)
+            source = Matrix(self.chain.source, self.chain.expand.panels, width)
+            line = source.pack(k, 0, self.image_number * height + number - above)
+            _multiply_line(k, self.chain.expand, self.packing, line, keep)
 
 
-def _pointwise(
-    k: KernelBuilder, part: Pointwise, row: Callable[[Index], Pointer], first: Index, count: int
-) -> Iterator[tuple[Index, Index, IrValue]]:
-    """Each finished vector of one line, with its pixel in the line and its first channel."""
-    panels = part.weights.panels
-    for start in k.range(0, count, panels.tile.rows):
-        numbers = tile_rows(k, start, count, panels.tile.rows)
-        for panel in k.range(panels.count):
-            tile = Tile(k, panels.dot, panels.tile)
-            rows = [row(n) for n in numbers]
-            tile.accumulate(panels.steps, rows, part.weights.panel(k, 0, panel))
-            indices = [first + n for n in numbers]
-            finished = finished_vectors(k, tile, part.result, panels, 0, panel, indices)
-            for i, channel, value in finished:
-                yield numbers[i], channel, value
+def _multiply_line(
+    k: KernelBuilder,
+    part: Pointwise,
+    packing: _Packing,
+    line: RowBlock,
+    keep: Callable[[Index, Index, IrValue], None] = lambda *_: None,
+) -> None:
+    """`keep` gets each finished vector, after its pixel in the line and its first channel."""
+    panels, rhs = part.panels, packing.pointwise[part.op.id]
+    all_panels = partial(k.range, panels.count)
+    for strip, panel, tile in tile_loop(k, panels.microkernel, panels.tile, line.count, all_panels):
+        tile.accumulate(panels.steps, line.of(strip), rhs.panel(k, 0, panel))
+        finished = finished_vectors(k, tile, part.result, panels, 0, panel, line.indices(strip))
+        for i, channel, value in finished:
+            keep(strip.numbers[i], channel, value)
 
 
-def _finish_line(k: KernelBuilder, chain: Chain, ring: _Ring, line: Index, first: Index) -> None:
+def _finish_line(
+    k: KernelBuilder,
+    chain: DepthwiseChain,
+    packing: _Packing,
+    ring: _Ring,
+    line: Index,
+    first: Index,
+) -> None:
     width, channels = chain.image.positions[2], chain.result.shape[-1]
-    turned = not chain.project and Epilogue(chain.result).turned
-    dot = chain.project.weights.panels.dot if chain.project else Dot.F32
+    is_transposed = not chain.project and Epilogue(chain.result).is_transposed
+    microkernel = chain.project.panels.microkernel if chain.project else k.target.f32
     stride = round_up(channels, k.lanes)
-    kept = k.scratch(dot.value, width * stride * bool(chain.project or turned))
-    for pixel, channel, count, value in _slide(k, chain, ring, line):
-        if not turned:
+    kept = k.scratch(microkernel.lhs, width * stride if chain.project or is_transposed else 0)
+    for pixel, channel, count, value in _slide(k, chain, packing, ring, line):
+        if not is_transposed:
             index = [0, first + pixel, channel]
-            value = k.evaluate(chain.result, index, Lanes(-1, count), {0: value})
-        if chain.project or turned:  # the unused half of a last word must be zero
-            destination = kept + (pixel * stride + channel)
-            destination.store(k.select(k.mask(count if channels % dot.pack else None), value, 0.0))
-    if turned:
+            value = k.evaluate(chain.result, index, Lanes(-1, count), {VALUE: value})
+        if chain.project or is_transposed:  # the unused half of a last word must be zero
+            memory = kept + (pixel * stride + channel)
+            memory.store(
+                k.select(k.mask(count if channels % microkernel.per_word else None), value, 0.0)
+            )
+    if is_transposed:
         Epilogue(chain.result).from_scratch(k, kept, stride, 0, (first, width), (0, channels))
     if chain.project:
-        for _ in _pointwise(
-            k, chain.project, lambda pixel: (kept + pixel * stride).view(dot.word), first, width
-        ):
-            pass
+        pixels = RowBlock(
+            first, width, lambda pixel: (kept + pixel * stride).view(microkernel.word)
+        )
+        _multiply_line(k, chain.project, packing, pixels)
 
 
 def _slide(
-    k: KernelBuilder, chain: Chain, ring: _Ring, line: Index
+    k: KernelBuilder, chain: DepthwiseChain, packing: _Packing, ring: _Ring, line: Index
 ) -> Iterator[tuple[Index, Index, Count, IrValue]]:
     """The window's value at each pixel of a line, for each vector of channels.
 
@@ -196,20 +217,19 @@ def _slide(
     """
     window, width, channels = chain.image.window, chain.image.positions[2], chain.result.shape[-1]
     (deep, tall, wide), inputs = window.kernel, chain.image.channels // channels
-    assert chain.weights
-    group = ceil_div(width, ceil_div(width, k.target.registers // 4))
+    group = ceil_div(width, ceil_div(width, k.unit.registers // 4))
     pixel_step, tap_step = (n[2] * ring.pixel_words for n in (window.strides, window.dilations))
     for start in k.range(0, width, group):
         start = k.min(start, width - group)  # the last group overlaps the one before
         for channel in k.range(0, channels, k.lanes):
-            sums = [Variable(Dot.F32.zero(k)) for _ in range(group)]
+            sums = [Variable(k.zeros) for _ in range(group)]
             for run in _taps(k, deep * tall, deep * tall * wide):
                 down = line * window.strides[1] + run % tall * window.dilations[1]
                 row = ring.row(run // tall, down) + (start * pixel_step + channel)
                 for part in k.range(inputs):
                     for tap in _taps(k, wide, wide):
                         at = channel * (deep * tall * wide) + (run * wide + tap) * k.lanes
-                        weight = (k.buffer(chain.weights) + (at * inputs + part * k.lanes)).load()
+                        weight = (k.buffer(packing.taps) + (at * inputs + part * k.lanes)).load()
                         for n, total in enumerate(sums):
                             pixel = row + part * channels + (n * pixel_step + tap * tap_step)
                             total.value = fn.fma(pixel.load(), weight, total.value)

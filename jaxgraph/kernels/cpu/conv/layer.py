@@ -42,7 +42,7 @@ class Layer:
             and all(t.id in scope.constants for t in (*norm.inputs[1:], *biases))
         ):
             region.add(norm)
-            results = scope.fresh(DType.f32, *shape), scope.fresh(DType.f32, *shape)
+            results = scope.temporary(DType.f32, *shape), scope.temporary(DType.f32, *shape)
             fold = partial(_fold, epsilon=norm.attrs["epsilon"], shape=shape)
             step = Step((norm,), (*norm.inputs[1:], *biases), results, fold, repr(fold.keywords))
             scale, shift = map(scope.load, results)

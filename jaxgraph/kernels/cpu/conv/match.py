@@ -1,79 +1,94 @@
 """Convolution as a product whose left operand is read straight from the padded image."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
 
 from jaxgraph.graph import DType, Op
+from jaxgraph.kernels.candidate import Candidate, Declined
 from jaxgraph.kernels.cpu.conv.band import Band
 from jaxgraph.kernels.cpu.conv.layer import Layer
 from jaxgraph.kernels.cpu.conv.phases import MANY_PHASES, Patches, Phase, phases
-from jaxgraph.kernels.cpu.conv.winograd import write_winograd
-from jaxgraph.kernels.cpu.conv.winograd_plan import choose_winograd
+from jaxgraph.kernels.cpu.conv.winograd import winograd_method
 from jaxgraph.kernels.cpu.elementwise.chain import write_without_sums
 from jaxgraph.kernels.cpu.elementwise.second_pass import Destination
 from jaxgraph.kernels.cpu.expr.affine import Affine
 from jaxgraph.kernels.cpu.expr.nodes import Expr, literal, placeholder
 from jaxgraph.kernels.cpu.gemm.epilogue import Epilogue
-from jaxgraph.kernels.cpu.gemm.int8 import int8_correction, int8_operands, int8_sum
-from jaxgraph.kernels.cpu.gemm.lhs import Matrix, Rows
-from jaxgraph.kernels.cpu.gemm.nest import cycles, multiply, rows_per_block
-from jaxgraph.kernels.cpu.gemm.paired import paired_operands
+from jaxgraph.kernels.cpu.gemm.int8 import IN_FLOATS, int8_correction, int8_operands, int8_sum
+from jaxgraph.kernels.cpu.gemm.lhs import Runs, choose_mc
+from jaxgraph.kernels.cpu.gemm.method import FORCED, Method, matrix_method
+from jaxgraph.kernels.cpu.gemm.nest import multiply
+from jaxgraph.kernels.cpu.gemm.paired import paired_method
 from jaxgraph.kernels.cpu.gemm.panels import Panels
-from jaxgraph.kernels.cpu.gemm.product import MIN_PRODUCTS, float_dot
+from jaxgraph.kernels.cpu.gemm.product import float_microkernel
 from jaxgraph.kernels.cpu.gemm.rhs import Packed
-from jaxgraph.kernels.cpu.gemm.tile import Dot, choose_tile
 from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, Image, sliced
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.region import Region
-from jaxgraph.kernels.cpu.scope import Scope
-from jaxgraph.kernels.declined import Declined
+from jaxgraph.kernels.cpu.scope import CpuScope
+from jaxgraph.kernels.cpu.target.microkernel import MicroKernel
 from jaxgraph.kernels.step import Step
 
 
-def convolution(scope: Scope, op: Op) -> list[Step]:
+@dataclass(frozen=True)
+class _Form:
+    """The operands as a kernel takes them, and what follows its sums."""
+
+    microkernel: MicroKernel
+    image: Image
+    layer: Layer
+    result: Expr  # stores [groups, rows, channels]
+    zero_point: Expr | None = None  # of an image of integers
+
+
+def convolution(scope: CpuScope, op: Op) -> Iterator[Candidate]:
     region = Region(scope)
     layer = Layer.of(region, op)
     image = Image.of(op, region.read(op.inputs[0]), layer.groups)
     shape = layer.groups, image.rows, layer.channels
     depth = layer.weights.shape[1] * image.channels
-    if op.kind in TRANSPOSED_KINDS and math.prod(shape) * depth < MIN_PRODUCTS:
+    if op.kind in TRANSPOSED_KINDS and math.prod(shape) * depth < scope.costs.least_products:
         raise Declined("it is too small to repay a kernel for each phase")
-    dot, sums, zero = float_dot(scope, op), placeholder(0, shape), None
-
-    codes = int8_operands(scope.target, image.pixels, layer.weights, depth)
-    if codes and _multiplies_as_int8(*codes, padded=image.is_padded or op.kind in TRANSPOSED_KINDS):
-        pixels, weights = codes
-        scale, zero = (x.reshape(-1).slice(0, 0, 1) for x in (pixels.scale, pixels.zero))
-        filter_scale = weights.scale.slice(1, 0, 1).slice(3, 0, 1).reshape(layer.groups, 1, -1)
-        scale = scale.broadcast(shape).apply("mul", filter_scale.broadcast(shape))
-        dot, sums = Dot.INT8, int8_sum(scale)
-        padding = pixels.zero.payload if pixels.zero.op == "literal" else 0
-        image = replace(image, pixels=pixels.codes, padding=padding)
-        layer = replace(layer, weights=weights.codes)
-    elif dot is Dot.F32:
+    microkernel, codes = float_microkernel(scope, op), _codes(scope, image, layer)
+    if microkernel.is_f32 and not codes:
         if _is_too_narrow(op, image, layer, scope.target.lanes):
             raise Declined("XLA is faster with so few output channels")
         layer = layer.with_scaled_weights()
+    _, result = region.result(layer.seeds(placeholder(shape)), shape)
+    in_floats = _Form(microkernel, image, layer, result)
+    if codes and scope.target.int8:
+        yield from _candidates(region, _in_integers(scope.target.int8, in_floats, *codes))
+    yield from _candidates(region, in_floats, IN_FLOATS if codes else "")
 
-    _, result = region.result(layer.seeds(sums), shape)
-    parts, destination = _parts(scope, op, image, result)
-    k, steps, families = destination.kernel(scope), list(layer.steps), []
-    for phase in parts:
-        part = phase.of_output(destination.result)
-        if phase.is_empty:
-            write_without_sums(k, part)
-        else:
-            centred = literal(0, "int", part.shape)
-            correction = zero and int8_correction(zero.broadcast(part.shape), centred, depth)
-            own_layer = replace(layer, weights=phase.of_weights(layer.weights))
-            family, packs = _write(
-                k, scope, phase.image, own_layer, dot, Epilogue(part, correction)
-            )
-            steps += packs
-            families.append(family)
-    family = min(families, key=lambda name: name != "winograd", default="conv")
-    return region.claim(*steps, *destination.steps(k, region, op, family))
+
+def _codes(scope: CpuScope, image: Image, layer: Layer) -> tuple[Affine, Affine] | None:
+    """Of the image and the weights, if they can be multiplied as integers."""
+    microkernel, depth = scope.target.int8, layer.weights.shape[1] * image.channels
+    if not (
+        microkernel and (codes := int8_operands(microkernel, image.pixels, layer.weights, depth))
+    ):
+        return None
+    (pixels, weights), limits = codes, np.iinfo(microkernel.lhs.numpy)
+    # Padding holds the zero point, which must therefore be a known code.
+    can_pad = pixels.zero.op == "literal" and limits.min <= pixels.zero.number <= limits.max
+    is_padded = image.is_padded or layer.op.kind in TRANSPOSED_KINDS
+    is_uniform = pixels.uniform_along(*range(6)) and weights.uniform_along(1, 3)
+    return codes if is_uniform and weights.is_centred and (can_pad or not is_padded) else None
+
+
+def _in_integers(microkernel: MicroKernel, form: _Form, pixels: Affine, weights: Affine) -> _Form:
+    shape = form.result.shape
+    scale, zero = (x.reshape(-1).slice(0, 0, 1) for x in (pixels.scale, pixels.zero))
+    filter_scale = weights.scale.slice(1, 0, 1).slice(3, 0, 1).reshape(shape[0], 1, -1)
+    scale = scale.broadcast(shape).apply("mul", filter_scale.broadcast(shape))
+    padding = int(pixels.zero.number) if pixels.zero.op == "literal" else 0
+    image = replace(form.image, pixels=pixels.codes, padding=padding)
+    layer = replace(form.layer, weights=weights.codes)
+    return _Form(microkernel, image, layer, form.result.filled(int8_sum(scale)), zero)
 
 
 def _is_too_narrow(op: Op, image: Image, layer: Layer, lanes: int) -> bool:
@@ -83,31 +98,73 @@ def _is_too_narrow(op: Op, image: Image, layer: Layer, lanes: int) -> bool:
     return is_usual and is_narrow and op.inputs[0].dtype is DType.f32
 
 
+def _candidates(region: Region, form: _Form, drawback: str = "") -> Iterator[Candidate]:
+    """One in the direct form, and one with a fast form in the phases that gain from it."""
+    scope, op, is_forced = region.scope, form.layer.op, region.scope.winograd == "always"
+    parts, destination = _parts(scope, op, form.image, form.result)
+    methods = {n: _methods(scope, form, part) for n, part in enumerate(parts) if not part.is_empty}
+
+    def candidate(chosen: dict[int, Method], drawback: str) -> Candidate:
+        names = [method.name for method in chosen.values()]
+        name = "winograd" if "winograd" in names else next(iter(names), "conv")
+
+        def emit() -> list[Step]:
+            k, steps = destination.kernel(scope), list(form.layer.steps)
+            for n, part in enumerate(parts):
+                result = part.of_output(destination.result)
+                if part.is_empty:
+                    write_without_sums(k, result)
+                else:
+                    steps += chosen[n].write(k, _epilogue(form, result))
+            return [*steps, *destination.steps(k, region, op, name)]
+
+        return region.candidate(name, emit, sum(x.cycles for x in chosen.values()), drawback)
+
+    direct = {n: each for n, (each, _) in methods.items()}
+    if fast := {n: each for n, (_, each) in methods.items() if each}:
+        gaining = {n: x for n, x in fast.items() if is_forced or x.cycles < direct[n].cycles}
+        yield candidate(direct | (gaining or fast), drawback)
+        drawback = drawback or (FORCED if is_forced else "")
+    yield candidate(direct, drawback)
+
+
+def _epilogue(form: _Form, result: Expr) -> Epilogue:
+    if form.zero_point is None:
+        return Epilogue(result)
+    zero_points = form.zero_point.broadcast(result.shape), literal(0, "int", result.shape)
+    depth = form.layer.weights.shape[1] * form.image.channels
+    return Epilogue(result, int8_correction(form.microkernel, *zero_points, depth))
+
+
 def _parts(
-    scope: Scope, op: Op, image: Image, result: Expr
+    scope: CpuScope, op: Op, image: Image, result: Expr
 ) -> tuple[Sequence[Phase | Patches], Destination]:
     channels, lanes = result.shape[-1], scope.target.lanes
-    is_planar, count = result.args[1].stride(-1) != 1, math.prod(image.window.strides)
-    edges = max(image.window.dilations) > 1  # Winograd would gain more from any other
+    is_planar, count = result.place.stride(-1) != 1, math.prod(image.window.strides)
+    # Only a dilated window's edges are cut off: Winograd would gain more from any other.
+    edge_rows = scope.costs.phase_rows if max(image.window.dilations) > 1 else 0
     if op.kind not in TRANSPOSED_KINDS:
-        return phases(image, transposed=False, edges=edges), Destination(result)
+        return phases(image, transposed=False, edge_rows=edge_rows), Destination(result)
     if count > 1 and (patches := Patches.of(image, is_planar)):
         is_cropped = patches.whole != image or any(image.window.pads_begin)
-        is_contiguous = not is_cropped and patches.of_output(result).args[1].stride(-1, lanes) == 1
+        is_contiguous = not is_cropped and patches.of_output(result).place.stride(-1, lanes) == 1
         if is_contiguous or 2 * channels <= lanes or count > MANY_PHASES:
-            destination = (
-                _cropping(scope, image, patches, result) if is_cropped else Destination(result)
-            )
-            return [patches], destination
-    turns = count > 1 and is_planar and 2 * channels >= lanes
-    destination = Destination.by_way_of(scope, result, (1, 0, 2)) if turns else Destination(result)
-    return phases(image, transposed=True, edges=edges), destination
+            return [patches], _cropping(
+                scope, image, patches, result
+            ) if is_cropped else Destination(result)
+    would_scatter = count > 1 and is_planar and 2 * channels >= lanes
+    destination = (
+        Destination.via_temporary(scope, result, (1, 0, 2))
+        if would_scatter
+        else Destination(result)
+    )
+    return phases(image, transposed=True, edge_rows=edge_rows), destination
 
 
-def _cropping(scope: Scope, image: Image, patches: Patches, result: Expr) -> Destination:
+def _cropping(scope: CpuScope, image: Image, patches: Patches, result: Expr) -> Destination:
     (groups, _, channels), batch = result.shape, image.pixels.shape[1]
     kept = list(zip(image.window.pads_begin, image.positions, (1, 1, 1), strict=True))
-    destination = Destination.by_way_of(
+    destination = Destination.via_temporary(
         scope,
         result.reshape(groups, batch, *image.positions, channels),
         (1, 2, 3, 4, 0, 5),
@@ -117,38 +174,30 @@ def _cropping(scope: Scope, image: Image, patches: Patches, result: Expr) -> Des
     return replace(destination, result=destination.result.reshape(groups, -1, channels))
 
 
-def _write(
-    k: KernelBuilder, scope: Scope, image: Image, layer: Layer, dot: Dot, epilogue: Epilogue
-) -> tuple[str, Sequence[Step]]:
-    """Gives the name of the method, and the steps that pack the weights for it."""
-    target = scope.target
-    panels = Panels(
-        [layer.weights], dot, choose_tile(target, image.rows, layer.channels), target.lanes
-    )
-    plan = choose_winograd(scope, image, layer, cycles(target, panels, image.rows))
-    if plan and dot is not Dot.INT8:
-        return "winograd", write_winograd(k, scope, plan, layer, epilogue)
-
-    left: Rows
+def _methods(scope: CpuScope, form: _Form, part: Phase | Patches) -> tuple[Method, Method | None]:
+    """The direct one for a phase, and one of Winograd's if any applies."""
+    image, layer = part.image, replace(form.layer, weights=part.of_weights(form.layer.weights))
+    panels = Panels.for_rows([layer.weights], form.microkernel, scope.target.lanes, image.rows)
+    name = ("1x1" if image.is_pointwise else "conv") + form.microkernel.suffix
     if image.is_pointwise and image.pixels.stride(-1) == 1:
-        if paired := paired_operands(scope, layer.op, image.as_matrix(), panels):
-            multiply(k, *paired, epilogue)
-            return "1x1_paired", paired[1].steps
-        wanted = rows_per_block(target, panels, image.rows, 4 * panels.steps)
-        left = Matrix(image.as_matrix(), panels, wanted)
-    else:
-        pixels_per_row = image.window.kernel[0] * math.prod(image.window.strides[1:])
-        wanted = rows_per_block(target, panels, image.rows, 4 * panels.tap_steps * pixels_per_row)
-        if image.window.dilations[1] > max(1, wanted / image.positions[2]):
-            image = image.upright()
-        left = Band(image.flattened(), dot, wanted, panels.tile.rows)
-    packed = Packed(scope, layer.op, panels, left.runs)
-    multiply(k, left, packed, epilogue)
-    return ("1x1" if image.is_pointwise else "conv") + dot.suffix, packed.steps
+        left, rhs = image.as_matrix(), partial(Packed, scope, layer.op, panels, Runs(panels.steps))
+        paired = paired_method(scope, layer.op, left, panels)
+        return matrix_method(scope, name, left, panels, rhs), paired and replace(
+            paired, name="1x1" + paired.name
+        )
+    write = partial(_write_on_band, scope, layer.op, image, panels)
+    direct = Method(name, panels.cycles(scope.costs, image.rows), write)
+    return direct, None if form.microkernel.is_integer else winograd_method(scope, image, layer)
 
 
-def _multiplies_as_int8(pixels: Affine, weights: Affine, padded: bool) -> bool:
-    """Padding holds the zero point, which must therefore be a known byte."""
-    paddable = pixels.zero.op == "literal" and 0 <= pixels.zero.payload <= 255
-    uniform = pixels.uniform_along(*range(6)) and weights.uniform_along(1, 3)
-    return uniform and weights.is_centred and (paddable or not padded)
+def _write_on_band(
+    scope: CpuScope, op: Op, image: Image, panels: Panels, k: KernelBuilder, epilogue: Epilogue
+) -> Sequence[Step]:
+    pixels_per_row = image.window.kernel[0] * math.prod(image.window.strides[1:])
+    mc = choose_mc(scope.target, panels, image.rows, 4 * panels.tap_steps * pixels_per_row)
+    if image.window.dilations[1] > max(1, mc / image.positions[2]):
+        image = image.upright()
+    band = Band(image.flattened(), panels.microkernel, mc, panels.tile.mr)
+    rhs = Packed(scope, op, panels, band.runs)
+    multiply(k, band, rhs, epilogue)
+    return rhs.packing

@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgraph.kernels.candidate import Declined
 from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.image import Image, Slice, sliced
-from jaxgraph.kernels.cpu.vector.ir import ceil_div
-from jaxgraph.kernels.declined import Declined
+from jaxgraph.kernels.cpu.vector.indices import ceil_div
 from jaxgraph.ops.windows import Window
 
 MANY_PHASES = 16  # each has its own code and its own weights
 _MAX_PHASES = 32
-_MIN_ROWS = 24  # of a phase, or reading its weights takes longer than using them
 _MOSTLY_INSIDE = 0.85
 
 
@@ -60,28 +59,28 @@ class _Along(NamedTuple):
     taps: Slice
 
 
-def phases(image: Image, transposed: bool, edges: bool = False) -> list[Phase]:
+def phases(image: Image, transposed: bool, edge_rows: int = 0) -> list[Phase]:
     """A transposed op has one for each remainder of the stride.
 
-    The `edges` get their own too if many of their taps fall in the padding.
+    With `edge_rows`, the edges get their own too if many of their taps fall in the padding, as long
+    as the phases have that many rows on average.
     """
     if transposed and math.prod(image.window.strides) > _MAX_PHASES:
         raise Declined("its stride is too large")
     axes = [(_remainders if transposed else _whole)(image, axis) for axis in range(3)]
-    for axis, size in enumerate(image.pixels.shape[2:5] if edges else ()):
+    for axis, size in enumerate(image.pixels.shape[2:5] if edge_rows else ()):
         finer = [
             *axes[:axis],
             [y for x in axes[axis] for y in _unpadded(x, size)],
             *axes[axis + 1 :],
         ]
-        if math.prod(map(len, finer)) <= min(MANY_PHASES, image.rows // _MIN_ROWS):
+        if math.prod(map(len, finer)) <= min(MANY_PHASES, image.rows // edge_rows):
             axes = finer
-    return [
-        Phase(image, Window(*zip(*geometry, strict=True)), pixels, taps)
-        for geometry, pixels, taps in (
-            zip(*parts, strict=True) for parts in itertools.product(*axes)
-        )
-    ]
+    found = []
+    for along_each_axis in itertools.product(*axes):
+        geometries, pixels, taps = zip(*along_each_axis, strict=True)
+        found.append(Phase(image, Window(*zip(*geometries, strict=True)), pixels, taps))
+    return found
 
 
 def _whole(image: Image, axis: int) -> list[_Along]:
@@ -170,4 +169,6 @@ class Patches:
         """[groups, batch, pixels, channels, rest], with a patch's pixels beside the channels."""
         sizes = itertools.chain(*zip(counts, self.whole.window.strides, strict=True))
         grid = pixels.reshape(*pixels.shape[:2], *sizes, *pixels.shape[3:])
-        return grid.transpose(0, 1, 2, 4, 6, *((8, 3, 5, 7) if self.is_planar else (3, 5, 7, 8)), 9)
+        patches, within, channels, rest = (2, 4, 6), (3, 5, 7), 8, 9
+        columns = (channels, *within) if self.is_planar else (*within, channels)
+        return grid.transpose(0, 1, *patches, *columns, rest)

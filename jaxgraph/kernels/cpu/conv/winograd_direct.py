@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 from jaxgraph.kernels.cpu.conv.winograd_plan import WinogradPlan
 from jaxgraph.kernels.cpu.gemm.filters import needs_direct_form
+from jaxgraph.kernels.cpu.gemm.lhs import RowBlock
 from jaxgraph.kernels.cpu.gemm.panels import Panels
-from jaxgraph.kernels.cpu.gemm.tile import Dot, Tile, TileShape
+from jaxgraph.kernels.cpu.gemm.tile import Tile
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
+from jaxgraph.kernels.cpu.target.microkernel import TileShape
 from jaxgraph.kernels.cpu.vector import math as fn
 from jaxgraph.kernels.cpu.vector.ir import Index, IrValue, Variable
 from jaxgraph.kernels.cpu.vector.pointer import Pointer
@@ -21,16 +23,22 @@ class Filters(Panels):
         return 1
 
     def finish(self, k: KernelBuilder, panel: Pointer) -> None:
-        marks = needs_direct_form(panel, self.steps, self.width).cast("uitofp", "float")
-        (panel + self.steps * self.width).store(marks)
+        marks = needs_direct_form(panel, self.steps, self.nr).cast("uitofp", "float")
+        (panel + self.steps * self.nr).store(marks)
 
 
 class DirectForm:
-    """The direct sums of a tile's pixels, from the same staged band."""
+    """The direct sums of a tile's pixels, from the same band."""
 
     def __init__(
-        self, k: KernelBuilder, plan: WinogradPlan, filters: Filters, packed: Pointer
+        self,
+        k: KernelBuilder,
+        plan: WinogradPlan,
+        filters: Filters,
+        packed: Pointer,
+        tiles: RowBlock,
     ) -> None:
+        self.tiles = tiles
         self.k, self.plan, self.filters, self.packed = k, plan, filters, packed
         self.runs = plan.image.window.kernel[0] * plan.down.kernel
         self.steps = plan.across.kernel * plan.image.channels  # of a run, which is a row of taps
@@ -43,7 +51,7 @@ class DirectForm:
     def windows(self, tile: Index) -> list[Pointer]:
         """The first input of each of the tile's pixels."""
         band, down, across = self.plan.band, self.plan.down.stride, self.plan.across.stride
-        return [band.row(tile) + band.offset(0, i * down, j * across) for i, j in self.places]
+        return [self.tiles.row(tile) + band.offset(0, i * down, j * across) for i, j in self.places]
 
     def add_run(
         self, sums: Tile, windows: Sequence[Pointer], run: Index, group: Index, first: Index
@@ -57,10 +65,10 @@ class DirectForm:
     def of_tile(self, tile: Index, group: Index, vector: Index) -> list[IrValue]:
         """One vector of filters, for each pixel."""
         k, windows, values = self.k, self.windows(tile), []
-        together = k.target.registers // 2
+        together = k.unit.registers // 2
         for first in range(0, len(windows), together):
             some = windows[first : first + together]
-            sums = Tile(k, Dot.F32, TileShape(len(some), 1))
+            sums = Tile(k, k.target.f32, TileShape(len(some), 1))
             for run in k.range(self.runs):
                 self.add_run(sums, some, run, group, vector)
             values += [total.value for _, _, total in sums]
@@ -69,7 +77,7 @@ class DirectForm:
     def input_sizes(self, tile: Index) -> list[IrValue]:
         """For each pixel, the sizes of its inputs, summed in each lane."""
         k, windows = self.k, self.windows(tile)
-        sizes = [Variable(Dot.F32.zero(k)) for _ in windows]
+        sizes = [Variable(k.zeros) for _ in windows]
         for run in k.range(self.runs):
             for step, count in k.vectors(self.steps):
                 for size, window in zip(sizes, windows, strict=True):

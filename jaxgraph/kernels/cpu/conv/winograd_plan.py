@@ -11,15 +11,13 @@ from jaxgraph.kernels.cpu.conv.band import Band
 from jaxgraph.kernels.cpu.conv.cook_toom import Transform
 from jaxgraph.kernels.cpu.conv.layer import Layer
 from jaxgraph.kernels.cpu.expr.nodes import Expr, table
-from jaxgraph.kernels.cpu.gemm.tile import Dot, TileShape, choose_tile, cover_cycles
+from jaxgraph.kernels.cpu.gemm.tile import choose_tile, cover_cycles
 from jaxgraph.kernels.cpu.image import Image
-from jaxgraph.kernels.cpu.scope import Scope
-from jaxgraph.kernels.cpu.target.host import MEMORY_BYTES_PER_CYCLE
-from jaxgraph.kernels.cpu.vector.ir import ceil_div
+from jaxgraph.kernels.cpu.scope import CpuScope
+from jaxgraph.kernels.cpu.target.microkernel import TileShape
+from jaxgraph.kernels.cpu.vector.indices import ceil_div
 
-# Few tiles to a block stay in L2; many hide the trip of large weights from memory.
-_FEW_TILES, _MANY_TILES = 16, 40
-_CYCLES_PER_TRANSFORMED_VECTOR = 3.5
+_MAX_TAPS = 256  # the code that transforms the weights has a term for each
 
 
 @dataclass(frozen=True)
@@ -48,22 +46,23 @@ class WinogradPlan:
         return functools.reduce(lambda x, y: x.apply("add", y), terms).reshape(*shape[:3], -1)
 
 
-def choose_winograd(
-    scope: Scope, image: Image, layer: Layer, direct_cycles: float
-) -> WinogradPlan | None:
+def plan_winograd(scope: CpuScope, image: Image, layer: Layer) -> WinogradPlan | None:
+    """With the fastest transforms, if the window has any."""
     window = image.window
-    if not scope.winograd or window.dilations[1:] != (1, 1):
+    if (
+        not scope.winograd
+        or window.dilations[1:] != (1, 1)
+        or math.prod(window.kernel[1:]) > _MAX_TAPS
+    ):
         return None
     options = map(Transform.options, window.kernel[1:], window.strides[1:])
     pairs = [(a, b) for a, b in itertools.product(*options) if a.points or b.points]
-    if not pairs:
-        return None
-    best = min((_plan(scope, image, layer, *pair) for pair in pairs), key=lambda plan: plan.cycles)
-    return best if scope.winograd == "always" or best.cycles < 0.8 * direct_cycles else None
+    plans = (_plan(scope, image, layer, *pair) for pair in pairs)
+    return min(plans, key=lambda plan: plan.cycles, default=None)
 
 
 def _plan(
-    scope: Scope, image: Image, layer: Layer, down: Transform, across: Transform
+    scope: CpuScope, image: Image, layer: Layer, down: Transform, across: Transform
 ) -> WinogradPlan:
     target, window, (planes, height, width) = scope.target, image.window, image.positions
     kernel = window.kernel[0], down.span, across.span
@@ -75,17 +74,20 @@ def _plan(
     elements = down.inputs * across.inputs
     pieces, piece = kernel[0] * down.phases, across.phases * image.channels
     weight_bytes = 4 * pieces * piece * layer.channels
-    wanted = _FEW_TILES if elements * weight_bytes < 3 * target.l2 else _MANY_TILES
-    band = Band(tiled, Dot.F32, wanted, choose_tile(target, tiled.rows, layer.channels).rows)
-    tile = choose_tile(target, band.block_rows, layer.channels)
-
-    step = (
-        cover_cycles(target, tile, band.block_rows, layer.channels) * tiled.rows / band.block_rows
+    costs, budgets, lanes = target.costs, target.budgets, target.lanes
+    few, many = costs.winograd_tiles
+    wanted = few if elements * weight_bytes < budgets.winograd_weights else many
+    band = Band(
+        tiled, target.f32, wanted, choose_tile(target.f32, lanes, tiled.rows, layer.channels).mr
     )
-    vectors = pieces * ceil_div(piece, target.lanes) + ceil_div(layer.channels, target.lanes)
-    memory = weight_bytes / MEMORY_BYTES_PER_CYCLE
-    spills = elements * band.block_rows * pieces * piece * 4 > target.l2
-    transforms = tiled.rows * vectors * _CYCLES_PER_TRANSFORMED_VECTOR * (3 if spills else 1)
+    tile = choose_tile(target.f32, lanes, band.mc, layer.channels)
+
+    step = cover_cycles(target.f32, lanes, tile, band.mc, layer.channels) * tiled.rows / band.mc
+    vectors = pieces * ceil_div(piece, lanes) + ceil_div(layer.channels, lanes)
+    memory = weight_bytes / costs.memory_bytes
+    spills = elements * band.mc * pieces * piece * 4 > budgets.winograd_inputs
+    transforms = tiled.rows * vectors * costs.winograd_transform * (3 if spills else 1)
+    # The products and the weights' trip from memory overlap in part.
     cycles = math.hypot(step * (pieces * piece + 2), memory) + transforms
     if not scope.is_constant(layer.weights):
         cycles += 2 * memory + weight_bytes / 4 / target.lanes * down.kernel * across.kernel

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxgraph.graph import DType, Op, Order, Shape, Tensor
-from jaxgraph.kernels.cpu.elementwise.chain import write_elementwise
+from jaxgraph.kernels.cpu.elementwise.chain import Chain
 from jaxgraph.kernels.cpu.expr.nodes import Expr, placeholder
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.region import Region
-from jaxgraph.kernels.cpu.scope import Scope
+from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.step import Step
 
 
@@ -18,35 +18,33 @@ class Destination:
     """What a kernel stores. If that is only on the way to the result, a second kernel follows."""
 
     result: Expr
-    following: KernelBuilder | None = None
+    second_pass: Chain | None = None
 
     @staticmethod
-    def by_way_of(
-        scope: Scope,
+    def via_temporary(
+        scope: CpuScope,
         result: Expr,
         order: Order,
         shape: Shape | None = None,
         crop: Callable[[Expr], Expr] = lambda whole: whole,
     ) -> "Destination":
         """For a kernel that would scatter its results, or that computes more than is wanted."""
-        k = scope.kernel(result.destination)
-        between = scope.fresh(DType.f32, *shape or result.shape, order=order)
-        write_elementwise(k, result.filled(crop(scope.load(between))), however_slow=True)
-        return Destination(scope.store(placeholder(0, between.shape), between), k)
+        between = scope.temporary(DType.f32, *shape or result.shape, order=order)
+        second_pass = Chain.of(result.filled(crop(scope.load(between))), scope.target.lanes)
+        return Destination(scope.store(placeholder(between.shape), between), second_pass)
 
-    def kernel(self, scope: Scope) -> KernelBuilder:
+    def kernel(self, scope: CpuScope) -> KernelBuilder:
         return scope.kernel(self.result.destination)
 
     def steps(self, k: KernelBuilder, region: Region, anchor: Op, family: str) -> list[Step]:
-        if self.following is None:
+        if self.second_pass is None:
             return [k.finish(region.ops, family)]
-        return [k.finish([anchor], family), self.following.finish(region.ops, "eltwise")]
+        return [k.finish([anchor], family), self.second_pass.step(region.scope, region.ops)]
 
 
-def adding_shares(scope: Scope, shares: Tensor, result: Expr) -> KernelBuilder:
-    """A kernel that runs `result` on the sum of `shares` over their first axis."""
-    count, k = shares.shape[0], scope.kernel(result.destination)
-    parts = (scope.load(shares).slice(0, n, 1).reshape(*result.shape) for n in range(count))
+def sum_of_splits(scope: CpuScope, partial_sums: Tensor, result: Expr) -> Chain:
+    """`result`, on the sum of `partial_sums` over their first axis."""
+    whole, count = scope.load(partial_sums), partial_sums.shape[0]
+    parts = (whole.slice(0, n, 1).reshape(*result.shape) for n in range(count))
     total = functools.reduce(lambda x, y: x.apply("add", y), parts)
-    write_elementwise(k, result.filled(total), however_slow=True)
-    return k
+    return Chain.of(result.filled(total), scope.target.lanes)

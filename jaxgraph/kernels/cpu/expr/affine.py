@@ -36,7 +36,7 @@ class Affine:
         elif not (abs(known) < _MAX_ZERO).all() or (known % 1).any():
             return None
         if zero.op == "literal":
-            zero = literal(zero.payload, "int", x.shape)
+            zero = literal(zero.number, "int", x.shape)
         return Affine(codes, converted(zero, DType.s32), scale, codes.exact_type)
 
     @property
@@ -65,10 +65,10 @@ class Affine:
         shift = (-1 if signed else 1) << self.dtype.bits - 1
         zero = self.zero.apply("add", shift)
         if self.zero.op == "literal":
-            zero = literal(self.zero.payload + shift, "int", zero.shape)
-        dtype = DType(f"{'us'[signed]}{self.dtype.bits}")
+            zero = literal(self.zero.number + shift, "int", zero.shape)
+        dtype = DType(f"{'s' if signed else 'u'}{self.dtype.bits}")
         return Affine(self.codes.apply("add", shift), zero, self.scale, dtype)
 
     @property
     def is_centred(self) -> bool:
-        return self.zero.op == "literal" and self.zero.payload == 0
+        return self.zero.op == "literal" and self.zero.number == 0

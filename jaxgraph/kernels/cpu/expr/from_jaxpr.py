@@ -8,11 +8,11 @@ import numpy as np
 from jax.extend import core
 
 from jaxgraph.graph import DType, Shape
-from jaxgraph.kernels.cpu.expr.nodes import Expr, Kind, kind_of, node, placeholder, table
+from jaxgraph.kernels.candidate import Declined
+from jaxgraph.kernels.cpu.expr.nodes import Expr, Kind, Payload, kind_of, node, placeholder, table
 from jaxgraph.kernels.cpu.expr.reduction import REDUCING_PRIMITIVES, Reduction
 from jaxgraph.kernels.cpu.expr.rules import RULES
 from jaxgraph.kernels.cpu.expr.view import View
-from jaxgraph.kernels.declined import Declined
 from jaxgraph.ops import numerics
 
 _DTYPES = {dtype.numpy: dtype for dtype in DType if dtype != DType.s64}
@@ -148,7 +148,7 @@ def _reduced(combine: str, x: Expr, axes: Sequence[int]) -> Expr:
     in_memory = sorted(kept, key=lambda axis: -view.inner_stride(axis))
     shape = tuple(x.shape[axis] for axis in in_memory)
     rows = x.transpose(*in_memory, *axes).reshape(math.prod(shape), -1)
-    return placeholder(Reduction(combine, rows), shape).transpose(*map(in_memory.index, kept))
+    return placeholder(shape, Reduction(combine, rows)).transpose(*map(in_memory.index, kept))
 
 
 def _iota(shape: Shape, axis: int, kind: Kind = "int") -> Expr:
@@ -159,12 +159,12 @@ def _stacked(parts: Sequence[Expr], shape: Shape) -> Expr:
     """Along a new last axis. Each lane computes every part and picks one."""
     result, *others = (part.reshape(*shape[:-1], 1).broadcast(shape) for part in parts)
     for n, part in enumerate(others, 1):
-        is_its_turn = _iota(shape, len(shape) - 1).apply("eq", n, kind="bool")
-        result = _elementwise("select_n", [is_its_turn, result, part], part.kind)
+        is_this_part = _iota(shape, len(shape) - 1).apply("eq", n, kind="bool")
+        result = _elementwise("select_n", [is_this_part, result, part], part.kind)
     return result
 
 
-def _elementwise(name: str, args: Sequence[Expr], kind: Kind, payload: Any = None) -> Expr:
+def _elementwise(name: str, args: Sequence[Expr], kind: Kind, payload: Payload = None) -> Expr:
     if name not in RULES[args[-1].kind]:
         raise Declined(f"the primitive {name} has no vector form")
     return node(name, kind, args[0].shape, tuple(args), payload)
@@ -173,7 +173,7 @@ def _elementwise(name: str, args: Sequence[Expr], kind: Kind, payload: Any = Non
 def _bounded(name: str, x: Expr, y: Expr) -> Expr:
     """A bound that cannot be NaN takes one instruction instead of three."""
     x, y = (y, x) if x.op == "literal" else (x, y)
-    if x.kind == "float" and y.op == "literal" and not math.isnan(y.payload):
+    if x.kind == "float" and y.op == "literal" and not math.isnan(y.number):
         name = "at_least" if name == "max" else "at_most"
     return _elementwise(name, [x, y], x.kind)
 

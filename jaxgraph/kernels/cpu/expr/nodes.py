@@ -24,21 +24,70 @@ class Table:
     data: bytes
 
 
+@dataclass(frozen=True)
+class Name:
+    """Of a placeholder."""
+
+
+@dataclass(frozen=True)
+class Supplied(Name):
+    """A value that a kernel computes itself, such as a product's sum."""
+
+    what: str
+    number: int = 0
+
+
+VALUE = Supplied("value")  # the only or the first one
+
+# A tensor or table to `load` or `place`, a literal's number, a placeholder's name, or what a
+# primitive takes beside its operands: a type to convert to, or a number of bits.
+Payload = Tensor | Table | float | Name | DType | None
+
+
 @dataclass(frozen=True, eq=False)
 class Expr:
     """A node. Equal nodes are one object, so `is` compares structure.
 
-    `op` is a JAX primitive's name, or `store` (of a value to a place), or a leaf:
-    `load` and `place` (`payload` is a tensor or table), `literal`, `iota` (its own offset), and
-    `placeholder` (a value that the kernel supplies; `payload` names it).
+    `op` is a JAX primitive's name, or `store` (of a value to a place), or a leaf: `load`, `place`,
+    `literal`, `iota` (its own offset), or `placeholder` (a value that the kernel supplies).
     """
 
     op: str
     kind: Kind
     shape: Shape
     args: tuple[Expr, ...]
-    payload: Any
+    payload: Payload
     view: View | None
+
+    @property
+    def source(self) -> Tensor | Table:
+        """Of a load or a place."""
+        assert isinstance(self.payload, Tensor | Table)
+        return self.payload
+
+    @property
+    def number(self) -> float:
+        """Of a literal."""
+        assert isinstance(self.payload, int | float)
+        return self.payload
+
+    @property
+    def name(self) -> Name:
+        """Of a placeholder."""
+        assert isinstance(self.payload, Name)
+        return self.payload
+
+    @property
+    def place(self) -> Expr:
+        """Of a store."""
+        assert self.op == "store"
+        return self.args[1]
+
+    @property
+    def leaf_view(self) -> View:
+        """Of any leaf but a literal."""
+        assert self.view
+        return self.view
 
     def nodes(self, known: Container[Hashable] = ()) -> list[Expr]:
         """Each node once, after its operands, without looking below the `known` ones."""
@@ -79,15 +128,17 @@ class Expr:
     @property
     def destination(self) -> Tensor:
         """Of a store."""
-        tensor: Tensor = self.args[1].payload
+        tensor = self.place.source
+        assert isinstance(tensor, Tensor)
         return tensor
 
     @property
     def exact_type(self) -> DType:
         """A type that holds each of its values without rounding."""
         if self.op == "load":
-            return DType(self.payload.dtype)
-        return DType(self.payload) if self.op == "round_to" else DType.f32
+            return self.source.dtype
+        is_rounded = self.op == "round_to"
+        return self.payload if is_rounded and isinstance(self.payload, DType) else DType.f32
 
     @property
     def numbers(self) -> np.ndarray[Any, Any] | None:
@@ -167,7 +218,7 @@ def node(
     kind: Kind,
     shape: Shape,
     args: tuple[Expr, ...] = (),
-    payload: Hashable = None,
+    payload: Payload = None,
     view: View | None = None,
 ) -> Expr:
     key = (op, kind, shape, args, repr(payload) if op == "literal" else payload, view)  # for -0.0
@@ -182,7 +233,7 @@ def literal(value: float, kind: Kind, shape: Shape) -> Expr:
     return node("literal", kind, shape, payload=float(value) if kind == "float" else int(value))
 
 
-def placeholder(name: Hashable, shape: Shape, kind: Kind = "float") -> Expr:
+def placeholder(shape: Shape, name: Name = VALUE, kind: Kind = "float") -> Expr:
     return node("placeholder", kind, shape, payload=name, view=View.dense(shape))
 
 

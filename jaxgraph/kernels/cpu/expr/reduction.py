@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jaxgraph.kernels.cpu.expr.nodes import Expr
+from jaxgraph.kernels.cpu.expr.nodes import Expr, Name
 from jaxgraph.kernels.cpu.vector import math as fn
 from jaxgraph.kernels.cpu.vector.ir import IrValue
 
@@ -24,7 +24,7 @@ _RULES = {
 
 
 @dataclass(frozen=True)
-class Reduction:
+class Reduction(Name):
     """`combine` along the last axis of `operand`, a matrix. Like XLA's, a maximum may drop NaN."""
 
     combine: str
@@ -41,7 +41,7 @@ class Reduction:
 def reductions(exprs: Sequence[Expr]) -> list[Reduction]:
     """The reductions that `exprs` need, each after those that it needs itself."""
     found: dict[Reduction, None] = {}
-    for name in (x.payload for expr in exprs for x in expr.placeholders()):
+    for name in (x.name for expr in exprs for x in expr.placeholders()):
         if isinstance(name, Reduction) and name not in found:
             found |= dict.fromkeys([*reductions([name.operand]), name])
     return list(found)

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import cast
 
 from jaxgraph.graph import Order, Shape
-from jaxgraph.kernels.cpu.vector.ir import Index, unravel
-from jaxgraph.kernels.declined import Declined
+from jaxgraph.kernels.candidate import Declined
+from jaxgraph.kernels.cpu.vector.indices import unravel
+from jaxgraph.kernels.cpu.vector.ir import Index
 
 _NEAR = 4  # vectors, which are faster to load whole than to gather from
 

@@ -1,13 +1,13 @@
 """What a product does with its finished sums."""
 
 import itertools
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from jaxgraph.kernels.cpu.expr.nodes import Expr
+from jaxgraph.kernels.cpu.expr.nodes import VALUE, Expr
 from jaxgraph.kernels.cpu.gemm.panels import Panels
 from jaxgraph.kernels.cpu.gemm.tile import Tile
-from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
+from jaxgraph.kernels.cpu.kernel import KernelBuilder, Known, Lanes
 from jaxgraph.kernels.cpu.loops import live, sweep
 from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue
 from jaxgraph.kernels.cpu.vector.pointer import Pointer
@@ -23,10 +23,9 @@ class Epilogue:
     correction: Expr | None = None
 
     @property
-    def turned(self) -> bool:
+    def is_transposed(self) -> bool:
         """Whether the output lies along its rows."""
-        place = self.result.args[1].view
-        assert place
+        place = self.result.place.leaf_view
         lies_along_rows = place.inner_stride(-2) == 1 and place.inner_stride(-1) != 1
         return lies_along_rows and self._image is not None
 
@@ -40,16 +39,16 @@ class Epilogue:
         self, k: KernelBuilder, sums: Pointer, stride: int, batch: Index, rows: Span, columns: Span
     ) -> None:
         """Finish a block of [row][column] sums."""
-        if self.turned:
-            self._turn_from_scratch(k, sums, stride, batch, rows, columns)
+        if self.is_transposed:
+            self._transposed_from_scratch(k, sums, stride, batch, rows, columns)
             return
         for i in k.range(rows[1]):
             for j, count in k.vectors(columns[1]):
                 value = (sums + (i * stride + j)).load()
                 index = [batch, rows[0] + i, columns[0] + j]
-                k.evaluate(self.result, index, Lanes(-1, count), {0: value})
+                k.evaluate(self.result, index, Lanes(-1, count), {VALUE: value})
 
-    def _turn_from_scratch(
+    def _transposed_from_scratch(
         self, k: KernelBuilder, sums: Pointer, stride: int, batch: Index, rows: Span, columns: Span
     ) -> None:
         (first, count), image = rows, self._image
@@ -65,10 +64,10 @@ class Epilogue:
 
             def write(j: Index, i: Index, live_rows: Count, value: IrValue) -> None:
                 index = [batch, number, start - number * image + i, columns[0] + j]
-                k.evaluate(result, index, Lanes(-2, live_rows, aligned=False), {0: value})
+                k.evaluate(result, index, Lanes(-2, live_rows, aligned=False), {VALUE: value})
 
             stop = k.min(first + count, (number + 1) * image)
-            sweep(k, columns[1], stop - start, read, write, turn=True)
+            sweep(k, columns[1], stop - start, read, write, transpose=True)
 
         for number in k.range(first // image, (first + count - 1) // image + 1):
             finish_image(number)
@@ -84,12 +83,11 @@ def finished_vectors(
     rows: Sequence[Index],
 ) -> list[tuple[int, Index, IrValue]]:
     """Run `result` on a tile's sums. Gives each vector with its row in the tile, and its column."""
-    vectors, finished = panels.share // k.lanes, []
+    vectors, finished = panels.operand_nr // k.lanes, []
     for i, j in itertools.product(range(len(rows)), range(vectors)):
-        column = panel * panels.share + j * k.lanes
-        given: dict[Hashable, IrValue] = {
-            n: x.value for n, x in enumerate(tile.sums[i][j::vectors])
-        }
-        lanes = Lanes(-1, live(k, column, panels.columns, panels.share))
+        column = panel * panels.operand_nr + j * k.lanes
+        sums = enumerate(tile.sums[i][j::vectors])  # one for each right operand
+        given: Known = {replace(VALUE, number=n): total.value for n, total in sums}
+        lanes = Lanes(-1, live(k, column, panels.columns, panels.operand_nr))
         finished.append((i, column, k.evaluate(result, [batch, rows[i], column], lanes, given)))
     return finished

@@ -20,7 +20,7 @@ def needs_direct_form(filters: Pointer, length: int, stride: int) -> IrValue:
     One that is all zero is exact in any form.
     """
     k = filters.base.k
-    lowest, highest, zeros = (Variable(k.lift(0.0, k.floats)) for _ in range(3))
+    lowest, highest, zeros = (Variable(k.zeros) for _ in range(3))
     finest = Variable(k.lift(math.inf, k.floats))
     for step in k.range(length):
         x = (filters + step * stride).load()

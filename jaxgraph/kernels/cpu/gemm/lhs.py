@@ -1,69 +1,122 @@
 """The ways in which a product gets its left operand to the micro-kernel."""
 
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from jaxgraph.kernels.cpu.expr.nodes import Expr
+from jaxgraph.kernels.cpu.expr.view import offset_along
 from jaxgraph.kernels.cpu.gemm.pack import Words
 from jaxgraph.kernels.cpu.gemm.panels import Panels
-from jaxgraph.kernels.cpu.gemm.rhs import Runs
+from jaxgraph.kernels.cpu.gemm.tile import Strip
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.loops import extent, odd_lines
-from jaxgraph.kernels.cpu.vector.ir import Index, ceil_div
+from jaxgraph.kernels.cpu.target.description import Target
+from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
+from jaxgraph.kernels.cpu.vector.ir import Index
 from jaxgraph.kernels.cpu.vector.pointer import Pointer
 
 
-class Rows(Protocol):
-    """A left operand, cut into blocks of consecutive rows."""
+@dataclass(frozen=True)
+class Runs:
+    """Where a row's words lie: `count` runs of `steps`, on a grid with these sizes and strides."""
+
+    steps: int
+    grid: Sequence[tuple[int, int]] = ()
+
+    @property
+    def count(self) -> int:
+        return math.prod(size for size, _ in self.grid)
+
+    def offset(self, run: Index) -> Index:
+        return offset_along(tuple(self.grid), run)
+
+
+@dataclass(frozen=True)
+class RowBlock:
+    """Some consecutive rows, ready for the micro-kernel."""
+
+    first: Index
+    count: Index
+    row: Callable[[Index], Pointer]  # the words of one, counted from the block's start
+
+    def of(self, strip: Strip) -> list[Pointer]:
+        return [self.row(number) for number in strip.numbers]
+
+    def indices(self, strip: Strip) -> list[Index]:
+        """Of the strip's rows in the whole operand."""
+        return [self.first + number for number in strip.numbers]
+
+
+class Lhs(Protocol):
+    """A left operand, cut into blocks of up to MC rows."""
 
     runs: Runs
     blocks: int
-    block_rows: int  # at most
+    mc: int
 
-    def stage(self, k: KernelBuilder, batch: Index, block: Index) -> tuple[Index, Index]:
-        """Make a block ready for `row`, and give its first row and how many it has."""
-
-    def row(self, number: Index) -> Pointer:
-        """The words of a row, counted from the start of the block."""
+    def pack(self, k: KernelBuilder, batch: Index, block: Index) -> RowBlock: ...
 
 
 class Matrix:
-    """[batch, rows, depth], read where it lies if it is made of words, and else staged."""
+    """[batch, rows, depth], read where it lies if it is made of words, and else packed."""
 
-    def __init__(self, expr: Expr, panels: Panels, block_rows: int) -> None:
-        self._expr, self._dot = expr, panels.dot
+    def __init__(self, expr: Expr, panels: Panels, mc: int) -> None:
+        self.expr, self.microkernel = expr, panels.microkernel
         _, rows, depth = expr.shape
-        self.runs = Runs(panels.steps)
-        self._lies_as_words = (
+        self.runs, self.mc = Runs(panels.steps), min(rows, mc)
+        self.blocks = ceil_div(rows, self.mc)
+        self.lies_as_words = (
             expr.op == "load"
-            and expr.exact_type == self._dot.value
+            and expr.exact_type == self.microkernel.lhs
+            and expr.exact_type.bits == self.microkernel.element_bits
             and expr.stride(-1) == 1
-            and depth % self._dot.pack == 0
-        )
-        self._is_staged, self._stride = not self._lies_as_words, odd_lines(panels.steps)
-        self.block_rows = min(rows, block_rows)
-        self.blocks = ceil_div(rows, self.block_rows)
-
-    def stage(
-        self, k: KernelBuilder, batch: Index, block: Index, keep: bool = True
-    ) -> tuple[Index, Index]:
-        self._k, self._batch, self._first = k, batch, block * self.block_rows
-        count = extent(k, self._first, self.block_rows, self._expr.shape[1])
-        if self._is_staged:
-            self._staged = k.scratch(self._dot.word, self.block_rows * self._stride)
-            with k.when(k.is_stale(batch * self.blocks + block) if keep else True):
-                self._fill(k, count)
-        return self._first, count
-
-    def row(self, number: Index) -> Pointer:
-        return (
-            self._staged + number * self._stride if self._is_staged else self._where_it_lies(number)
+            and depth % self.microkernel.per_word == 0
         )
 
-    def _fill(self, k: KernelBuilder, count: Index) -> None:
-        words = Words(k, self._expr, self._dot, [self._batch])
-        words.to_rows(self._staged, self._stride, self._first, count)
+    def pack(self, k: KernelBuilder, batch: Index, block: Index, keep: bool = True) -> RowBlock:
+        """With `keep`, a thread packs nothing that its last task has left in its scratch."""
+        if self.lies_as_words:
+            return self.in_place(k, batch, block)
+        rows, stride = self.in_scratch(k, block, self.runs.steps)
+        with k.when(k.is_stale(batch * self.blocks + block) if keep else True):
+            self.fill(k, batch, rows, stride)
+        return rows
 
-    def _where_it_lies(self, number: Index) -> Pointer:
-        assert self._expr.view
-        offset = self._expr.view.offset([self._batch, self._first + number, 0])
-        return (self._k.buffer(self._expr.payload) + offset).view(self._dot.word)
+    def in_place(self, k: KernelBuilder, batch: Index, block: Index) -> RowBlock:
+        first, count = self._span(k, block)
+
+        def row(number: Index) -> Pointer:
+            offset = self.expr.leaf_view.offset([batch, first + number, 0])
+            return (k.buffer(self.expr.source) + offset).view(self.microkernel.word)
+
+        return RowBlock(first, count, row)
+
+    def in_scratch(self, k: KernelBuilder, block: Index, words: int) -> tuple[RowBlock, int]:
+        """Room for a block whose rows have so many words, and the stride of those rows."""
+        span, stride = self._span(k, block), odd_lines(words)
+        memory = k.scratch(self.microkernel.word, self.mc * stride)
+        return RowBlock(*span, lambda number: memory + number * stride), stride
+
+    def fill(self, k: KernelBuilder, batch: Index, rows: RowBlock, stride: int) -> None:
+        words = Words(k, self.expr, self.microkernel, [batch])
+        words.to_rows(rows.row(0), stride, rows.first, rows.count)
+
+    def _span(self, k: KernelBuilder, block: Index) -> tuple[Index, Index]:
+        first = block * self.mc
+        return first, extent(k, first, self.mc, self.expr.shape[1])
+
+
+def choose_mc(target: Target, panels: Panels, rows: int, row_bytes: float) -> int:
+    """Each block of rows reads all of the weights again, so large weights call for large blocks."""
+    costs, budgets, mr = target.costs, target.budgets, panels.tile.mr
+    if panels.nbytes <= budgets.resident:
+        row_cycles = panels.cycles(costs, mr) / panels.batch / mr
+        per_task = rows * panels.batch / (target.threads * costs.product_tasks_per_thread)
+        wanted = max(per_task, costs.product_task / row_cycles)
+        size = max(min(wanted, budgets.small_lhs_block / row_bytes, costs.cached_mc), 2 * mr)
+    else:
+        fewest, most = costs.streamed_mc
+        size = min(max(budgets.lhs_block / row_bytes, fewest), most)
+    return round_up(ceil_div(rows, math.ceil(rows / size)), mr)

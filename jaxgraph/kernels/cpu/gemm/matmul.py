@@ -1,38 +1,45 @@
 """MatMul: alone, in int8, on compressed weights, or two that share an input and meet again."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from jaxgraph.graph import DType, Op
-from jaxgraph.kernels.cpu.elementwise.second_pass import adding_shares
+from jaxgraph.kernels.candidate import Candidate, Declined, Unrelated
+from jaxgraph.kernels.cpu.elementwise.chain import Chain
+from jaxgraph.kernels.cpu.elementwise.second_pass import sum_of_splits
 from jaxgraph.kernels.cpu.expr.affine import Affine
-from jaxgraph.kernels.cpu.expr.nodes import Expr, placeholder
-from jaxgraph.kernels.cpu.gemm.compressed import Compressed, group_size
+from jaxgraph.kernels.cpu.expr.nodes import VALUE, Expr, placeholder
+from jaxgraph.kernels.cpu.gemm.compressed import Compressed, compressed_panels, group_size
 from jaxgraph.kernels.cpu.gemm.epilogue import Epilogue
-from jaxgraph.kernels.cpu.gemm.int8 import int8_correction, int8_operands, int8_sum
-from jaxgraph.kernels.cpu.gemm.lhs import Matrix
-from jaxgraph.kernels.cpu.gemm.nest import multiply, rows_per_block
-from jaxgraph.kernels.cpu.gemm.paired import paired_operands
+from jaxgraph.kernels.cpu.gemm.int8 import IN_FLOATS, int8_correction, int8_operands, int8_sum
+from jaxgraph.kernels.cpu.gemm.lhs import Runs
+from jaxgraph.kernels.cpu.gemm.method import FORCED, Method, matrix_method
+from jaxgraph.kernels.cpu.gemm.paired import paired_method
 from jaxgraph.kernels.cpu.gemm.panels import Panels
-from jaxgraph.kernels.cpu.gemm.product import MIN_PRODUCTS, Product, float_dot, with_bias
-from jaxgraph.kernels.cpu.gemm.rhs import Packed, Runs, Weights, changing
-from jaxgraph.kernels.cpu.gemm.tile import Dot, TileShape, choose_tile
+from jaxgraph.kernels.cpu.gemm.product import Product, float_microkernel, with_bias
+from jaxgraph.kernels.cpu.gemm.rhs import Packed, Rhs, variable_rhs
 from jaxgraph.kernels.cpu.region import Region
-from jaxgraph.kernels.cpu.scope import Scope
-from jaxgraph.kernels.declined import Declined
+from jaxgraph.kernels.cpu.scope import CpuScope
+from jaxgraph.kernels.cpu.target.microkernel import MicroKernel
 from jaxgraph.kernels.step import Step
 
-_FEW_ROWS = 8  # up to here, reading the weights costs more than unpacking them for each tile
-_TASK_SUMS, _DEEP = 512, 8192  # a tile of sums, and a depth that repays a second kernel
-_MANY_ROWS = 400  # past this, several blocks of rows would each pack the same weights
+_MAX_TWINS = 4  # that are tried, or many products of one input would take quadratic time
 
 
-def gated(scope: Scope, op: Op) -> list[Step]:
+def gated_matmul(scope: CpuScope, op: Op) -> Iterator[Candidate]:
     """The gate and up projections of an MLP, with their activation, in one pass over the input."""
-    for twin in scope.graph.consumers[op.inputs[0].id]:
-        if twin is not op and twin.id not in scope.taken and _are_alike(op, twin):
-            return _products(scope, [op, twin])
-    raise Declined("no second MatMul shares its input")
+    readers = scope.graph.consumers[op.inputs[0].id]
+    twins = (x for x in readers if x is not op and scope.is_free(x) and _are_alike(op, x))
+    refusal: Declined = Unrelated("no second MatMul shares its input")
+    for twin in itertools.islice(twins, _MAX_TWINS):
+        try:
+            return iter(list(_products(scope, [op, twin])))
+        except Declined as reason:
+            refusal = reason
+    raise refusal
 
 
 def _are_alike(op: Op, twin: Op) -> bool:
@@ -40,94 +47,140 @@ def _are_alike(op: Op, twin: Op) -> bool:
     return same_op and op.inputs[1].type == twin.inputs[1].type
 
 
-def matmul(scope: Scope, op: Op) -> list[Step]:
+def matmul(scope: CpuScope, op: Op) -> Iterator[Candidate]:
     return _products(scope, [op])
 
 
-def _products(scope: Scope, ops: Sequence[Op]) -> list[Step]:
-    op, region, target = ops[0], Region(scope, *ops), scope.target
+@dataclass(frozen=True)
+class _Form:
+    """The operands as a kernel takes them, and what follows its sums."""
+
+    microkernel: MicroKernel
+    products: Sequence[Product]  # with one left operand
+    epilogue: Epilogue
+    second_pass: Chain | None = None  # adds up the parts of a split depth
+
+
+def _products(scope: CpuScope, ops: Sequence[Op]) -> Iterator[Candidate]:
+    op, region = ops[0], Region(scope, *ops)
     a = region.read(op.inputs[0])
     products = [Product.of(op, a, region.read(each.inputs[1], weights=True)) for each in ops]
-    left, shape = products[0].left, products[0].shape
-    depth = left.shape[-1]
-    if math.prod(shape) * depth < MIN_PRODUCTS:
+    shape = products[0].shape
+    if math.prod(shape) * products[0].left.shape[-1] < scope.costs.least_products:
         raise Declined("it is too small to repay a kernel")
-    rights = [p.right for p in products]
-    dot, correction = float_dot(scope, op), None
-    sums = [placeholder(n, shape) for n in range(len(ops))]
+    sums = [placeholder(shape, replace(VALUE, number=n)) for n in range(len(ops))]
+    seeds = {each.outputs[0]: with_bias(region, each, x) for each, x in zip(ops, sums, strict=True)}
+    _, result = region.result(seeds, shape)
 
-    codes = int8_operands(target, left, products[0].right, depth)
-    repays_packing = shape[1] > _FEW_ROWS // 2 or scope.is_constant(rights[0])
-    if codes and repays_packing and all(operand.uniform_along(-1) for operand in codes):
+    form, drawback = _Form(float_microkernel(scope, op), products, Epilogue(result)), ""
+    if in_integers := _in_integers(scope, products[0], result):
         if len(ops) > 1:
             raise Declined("int8 products run one at a time")
-        (a_scale, a_zero), (b_scale, b_zero) = (
-            [part.slice(-1, 0, 1) for part in (operand.scale, operand.zero)] for operand in codes
-        )
-        scale = a_scale.broadcast(shape).apply("mul", b_scale.swapped.broadcast(shape))
-        correction = int8_correction(
-            a_zero.broadcast(shape), b_zero.swapped.broadcast(shape), depth
-        )
-        dot, sums = Dot.INT8, [int8_sum(scale)]
-        left, rights = codes[0].codes, [codes[1].codes]
-
-    seeds = {each.outputs[0]: with_bias(region, each, x) for each, x in zip(ops, sums, strict=True)}
-    result = region.result(seeds, shape)[1]
-    if dot is not Dot.INT8 and len(ops) == 1:
-        return region.claim(*_rearranged(region, dot, products[0], result))
-    return region.claim(*_multiplied(region, dot, left, rights, Epilogue(result, correction)))
+        yield from _candidates(region, in_integers)
+        drawback = IN_FLOATS
+    if len(ops) == 1:
+        form = _filling_lanes(scope, form)
+        if split := _split_k(scope, form):
+            yield from _candidates(region, split, drawback)
+            drawback = drawback or "it has too few sums to share among the threads"
+    yield from _candidates(region, form, drawback)
 
 
-def _rearranged(region: Region, dot: Dot, product: Product, result: Expr) -> list[Step]:
-    """A float product, in a form that fills the lanes and the threads."""
-    scope, target, (batch, rows, columns) = region.scope, region.scope.target, product.shape
-    depth = product.left.shape[-1]
-    has_long_runs = depth >= 2 * target.lanes or product.left.stride(-2) == 1
-    if 4 * columns <= target.lanes <= rows and has_long_runs:
-        product, result = Product(product.right, product.left), result.swapped
-    # With too few sums to share among the threads, each takes a share of the depth instead.
-    is_deep = batch * rows * columns < target.threads * _TASK_SUMS and depth >= _DEEP
-    count = max(n for n in range(1, 4 * target.threads + 1) if depth % n == 0) if is_deep else 1
-    if count == 1:
-        return _multiplied(region, dot, product.left, [product.right], Epilogue(result))
-    shares, product = scope.fresh(DType.f32, count, *product.shape), product.in_shares(count)
-    partial = Epilogue(scope.store(placeholder(0, product.shape), shares))
-    steps = _multiplied(region, dot, product.left, [product.right], partial)
-    return [*steps, adding_shares(scope, shares, result).finish(region.ops, "eltwise")]
+def _in_integers(scope: CpuScope, product: Product, result: Expr) -> _Form | None:
+    microkernel, shape, depth = scope.target.int8, product.shape, product.left.shape[-1]
+    codes = microkernel and int8_operands(microkernel, product.left, product.right, depth)
+    repays_packing = shape[1] > scope.costs.few_rows // 2 or scope.is_constant(product.right)
+    if not (microkernel and codes and repays_packing and all(x.uniform_along(-1) for x in codes)):
+        return None
+    left, right = codes
+
+    def by_row(part: Expr) -> Expr:
+        return part.slice(-1, 0, 1).broadcast(shape)
+
+    def by_column(part: Expr) -> Expr:
+        return part.slice(-1, 0, 1).swapped.broadcast(shape)
+
+    scaled = result.filled(int8_sum(by_row(left.scale).apply("mul", by_column(right.scale))))
+    correction = int8_correction(microkernel, by_row(left.zero), by_column(right.zero), depth)
+    return _Form(microkernel, [Product(left.codes, right.codes)], Epilogue(scaled, correction))
 
 
-def _multiplied(
-    region: Region, dot: Dot, left: Expr, operands: Sequence[Expr], epilogue: Epilogue
-) -> list[Step]:
-    scope, target, (batch, rows, columns) = region.scope, region.scope.target, epilogue.result.shape
-    op = next(op for op in region.ops if op.kind == "MatMul")
-    rights = [x.reshape(batch, 1, columns, -1) for x in operands]
-    constant = all(map(scope.is_constant, rights))
+def _filling_lanes(scope: CpuScope, form: _Form) -> _Form:
+    """Few columns change places with many rows."""
+    (product,), lanes = form.products, scope.target.lanes
+    _, rows, columns = product.shape
+    has_long_runs = product.left.shape[-1] >= 2 * lanes or product.left.stride(-2) == 1
+    if not (4 * columns <= lanes <= rows and has_long_runs):
+        return form
+    swapped = Product(product.right, product.left)
+    return _Form(form.microkernel, [swapped], Epilogue(form.epilogue.result.swapped))
+
+
+def _split_k(scope: CpuScope, form: _Form) -> _Form | None:
+    """With too few sums to share among the threads, each takes a part of the depth instead.
+
+    The parts must end where the operands' views can be cut, as between groups of scales.
+    """
+    (product,), threads = form.products, scope.target.threads
+    depth, has_groups = product.left.shape[-1], bool(_group_size([product.right]))
+    if math.prod(product.shape) >= threads * scope.costs.split_k_sums:
+        return None
+    counts = range(4 * threads, 1, -1) if depth >= scope.costs.split_k_depth else ()
+    for count in (count for count in counts if depth % count == 0):
+        with suppress(Declined):
+            parts = product.split_k(count)
+            if has_groups and not _group_size([parts.right]):
+                continue
+            partial_sums = scope.temporary(DType.f32, count, *product.shape)
+            epilogue = Epilogue(scope.store(placeholder(parts.shape), partial_sums))
+            second_pass = sum_of_splits(scope, partial_sums, form.epilogue.result)
+            return _Form(form.microkernel, [parts], epilogue, second_pass)
+    return None
+
+
+def _group_size(rights: Sequence[Expr]) -> int:
+    """Of the scales of quantised weights that can stay compressed, and else 0."""
     affine = [x for x in map(Affine.of, rights) if x]
+    return group_size(affine) if len(affine) == len(rights) else 0
+
+
+def _candidates(region: Region, form: _Form, drawback: str = "") -> Iterator[Candidate]:
+    scope, target, left = region.scope, region.scope.target, form.products[0].left
+    op = next(op for op in region.ops if op.kind == "MatMul")
+    batch, rows, columns = form.epilogue.result.shape
+    rights = [product.right.reshape(batch, 1, columns, -1) for product in form.products]
     family = "gated_matmul" if len(rights) > 1 else "matmul"
 
-    weights: Weights
-    rows_in = None
-    is_compressed = constant and len(affine) == len(rights) and group_size(affine)
-    if is_compressed and dot is not Dot.INT8 and rows <= _FEW_ROWS:
-        dot = dot if affine[0].dtype.bits == 4 else Dot.F32
-        tile = TileShape(min(rows, target.lanes // 4), 4 if target.lanes == 16 else 2)
-        weights = Compressed(scope, op, Panels(rights, dot, tile, target.lanes), affine)
-        family += f"_int{affine[0].dtype.bits}_weights"
-    else:
-        panels = Panels(rights, dot, choose_tile(target, rows, columns, len(rights)), target.lanes)
-        if paired := paired_operands(scope, op, left, panels):
-            (rows_in, weights), family = paired, family + "_paired"
-        elif constant or dot is Dot.INT8 or rows > _MANY_ROWS:
-            weights = Packed(scope, op, panels, Runs(panels.steps))
-        else:
-            weights = changing(target, panels, rows)
-        family += dot.suffix
+    def candidate(method: Method, drawback: str) -> Candidate:
+        def emit() -> list[Step]:
+            k = scope.kernel(form.epilogue.result.destination)
+            steps = [*method.write(k, form.epilogue), k.finish(region.ops, family + method.name)]
+            return [*steps, form.second_pass.step(scope, region.ops)] if form.second_pass else steps
 
-    panels = weights.panels
-    rows_in = rows_in or Matrix(
-        left, panels, rows_per_block(target, panels, rows, 4 * panels.steps)
-    )
-    k = scope.kernel(epilogue.result.destination)
-    multiply(k, rows_in, weights, epilogue)
-    return [*weights.steps, k.finish(region.ops, family)]
+        name = family + method.name + ("_split_k" if form.second_pass else "")
+        return region.candidate(name, emit, method.cycles / len(rights), drawback)
+
+    is_constant = all(map(scope.is_constant, rights))
+    has_few_rows = rows <= scope.costs.few_rows and not form.microkernel.is_integer
+    if is_constant and has_few_rows and _group_size(rights):
+        panels = compressed_panels(target, rights, form.microkernel, rows)
+        yield candidate(_on_compressed(scope, op, left, panels), drawback)
+        drawback = drawback or "it would read the weights from memory as floats"
+    panels = Panels.for_rows(rights, form.microkernel, target.lanes, rows)
+    if paired := paired_method(scope, op, left, panels):
+        yield candidate(paired, drawback)
+        drawback = drawback or (FORCED if scope.winograd == "always" else "")
+    packs_ahead = is_constant or form.microkernel.is_integer or rows > scope.costs.many_rows
+
+    def rhs() -> Rhs:
+        if packs_ahead:
+            return Packed(scope, op, panels, Runs(panels.steps))
+        return variable_rhs(target, panels, rows)
+
+    yield candidate(matrix_method(scope, form.microkernel.suffix, left, panels, rhs), drawback)
+
+
+def _on_compressed(scope: CpuScope, op: Op, left: Expr, panels: Panels) -> Method:
+    affine = [x for x in map(Affine.of, panels.operands) if x]
+    name = f"_int{affine[0].dtype.bits}_weights"
+    return matrix_method(scope, name, left, panels, lambda: Compressed(scope, op, panels, affine))

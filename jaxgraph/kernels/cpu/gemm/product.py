@@ -7,11 +7,9 @@ import numpy as np
 
 from jaxgraph.graph import DType, Op
 from jaxgraph.kernels.cpu.expr.nodes import Expr
-from jaxgraph.kernels.cpu.gemm.tile import Dot
 from jaxgraph.kernels.cpu.region import Region
-from jaxgraph.kernels.cpu.scope import Scope
-
-MIN_PRODUCTS = 2048  # fewer multiplications take less time than a launch
+from jaxgraph.kernels.cpu.scope import CpuScope
+from jaxgraph.kernels.cpu.target.microkernel import MicroKernel
 
 
 @dataclass(frozen=True)
@@ -46,22 +44,21 @@ class Product:
         right = self.right.broadcast((batch, old_rows // rows, columns, depth), (0, 2, 3))
         return Product(self.left.reshape(-1, rows, depth), right.reshape(-1, columns, depth))
 
-    def in_shares(self, count: int) -> "Product":
-        """A batch for each share of the depth. Their results add up to this one's."""
+    def split_k(self, count: int) -> "Product":
+        """A batch for each of `count` parts of the depth. Their results add up to this one's."""
 
         def cut(x: Expr) -> Expr:
-            shares = x.reshape(*x.shape[:2], count, -1).transpose(2, 0, 1, 3)
-            return shares.reshape(-1, *shares.shape[2:])
+            parts = x.reshape(*x.shape[:2], count, -1).transpose(2, 0, 1, 3)
+            return parts.reshape(-1, *parts.shape[2:])
 
         return Product(cut(self.left), cut(self.right))
 
 
-def float_dot(scope: Scope, op: Op) -> Dot:
+def float_microkernel(scope: CpuScope, op: Op) -> MicroKernel:
     types = {tensor.dtype for tensor in op.inputs[:2]}
-    allowed = types == {DType.bf16} or (
-        types == {DType.f32} and scope.graph.fpmath.mode in ("bf16", "any")
-    )
-    return Dot.BF16 if allowed and scope.target.has_bf16_dot else Dot.F32
+    may_round = types == {DType.f32} and scope.graph.fpmath.mode in ("bf16", "any")
+    takes_bf16 = types == {DType.bf16} or may_round
+    return (scope.target.bf16 if takes_bf16 else None) or scope.target.f32
 
 
 def with_bias(region: Region, op: Op, total: Expr) -> Expr:

@@ -1,78 +1,62 @@
 """The ways in which a product gets its right operand to the micro-kernel."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from jaxgraph.graph import Op
-from jaxgraph.kernels.cpu.expr.view import offset_along
 from jaxgraph.kernels.cpu.gemm.in_place import add_across, add_along
+from jaxgraph.kernels.cpu.gemm.lhs import Runs
 from jaxgraph.kernels.cpu.gemm.panels import Panels
-from jaxgraph.kernels.cpu.gemm.tile import Dot, Prefetch, Tile, tile_shapes
+from jaxgraph.kernels.cpu.gemm.tile import Prefetch, Tile
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.loops import extent
-from jaxgraph.kernels.cpu.scope import Scope
+from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.summation import run_length
-from jaxgraph.kernels.cpu.target.host import Target
-from jaxgraph.kernels.cpu.vector.ir import Index, ceil_div, round_up
+from jaxgraph.kernels.cpu.target.description import Target
+from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
+from jaxgraph.kernels.cpu.vector.ir import Index
 from jaxgraph.kernels.cpu.vector.pointer import Pointer
 from jaxgraph.kernels.step import Step
 
-_STEPS = 24  # a block is a multiple of each loop's unrolling
-_STREAMS = 8  # that the hardware prefetches well
-
-
-@dataclass(frozen=True)
-class Runs:
-    """Where a row's words lie: `count` runs of `steps`, on a grid with these sizes and strides."""
-
-    steps: int
-    grid: Sequence[tuple[int, int]] = ()
-
-    @property
-    def count(self) -> int:
-        return math.prod(size for size, _ in self.grid)
-
-    def offset(self, run: Index) -> Index:
-        return offset_along(tuple(self.grid), run)
+_KC_MULTIPLE = 24  # of each loop's unrolling
 
 
 @dataclass(frozen=True)
 class Position:
-    """One tile's turn: which panel, which block of the depth, and which of how many row tiles."""
+    """Where a tile is: which panel, which block of the depth, and which of how many strips."""
 
     batch: Index
     panel: Index
     block: Index
-    tile: Index
-    tiles: int
+    strip: Index
+    strips: int
 
 
-class Weights(Protocol):
+# Adds to a tile the product of its rows and one block of the depth.
+Accumulate = Callable[[Tile, Sequence[Pointer], Position], None]
+
+
+class Rhs(Protocol):
     panels: Panels
-    steps: Sequence[Step]  # what must run first
+    packing: Sequence[Step]  # what must run first
     blocks: int  # into which the depth is cut
     block_terms: int  # that a block adds to a sum, one after another
     group: int  # panels that go through the depth together
 
-    def prepare(self, k: KernelBuilder, batch: Index, panel: Index, block: Index) -> None:
+    def prepare(self, k: KernelBuilder, batch: Index, panel: Index, block: Index) -> Accumulate:
         """Get one block ready, for the group that starts at `panel`."""
 
-    def accumulate(
-        self, k: KernelBuilder, tile: Tile, rows: Sequence[Pointer], at: Position
-    ) -> None: ...
 
-
-def depth_block(target: Target, panels: Panels, runs: Runs) -> tuple[int, int]:
-    """Its runs and the steps of each: some whole runs, or else a part of the only one."""
-    panel_bytes = panels.steps * panels.width * panels.dtype.bits // 8
-    blocks = ceil_div(panel_bytes, target.l2 * 2 // 5)
-    if panels.dot is not Dot.INT8:
+def choose_kc(target: Target, panels: Panels, runs: Runs) -> tuple[int, int]:
+    """A block's runs and the steps of each: some whole runs, or else a part of the only one."""
+    panel_bytes = panels.steps * panels.nr * panels.dtype.bits // 8
+    blocks = ceil_div(panel_bytes, target.budgets.rhs_block)
+    if not panels.microkernel.is_integer:
         blocks = max(blocks, ceil_div(panels.steps, run_length(panels.steps)))
     if runs.count > 1:
         return ceil_div(runs.count, blocks), runs.steps
-    return 1, round_up(ceil_div(runs.steps, blocks), _STEPS)
+    return 1, round_up(ceil_div(runs.steps, blocks), _KC_MULTIPLE)
 
 
 class Packed:
@@ -80,108 +64,106 @@ class Packed:
 
     group = 1
 
-    def __init__(self, scope: Scope, anchor: Op, panels: Panels, runs: Runs) -> None:
+    def __init__(self, scope: CpuScope, anchor: Op, panels: Panels, runs: Runs) -> None:
         self.panels, self._runs = panels, runs
         step, self._tensor = panels.pack(scope, anchor)
-        self.steps: Sequence[Step] = [step]
-        self._step_bytes = panels.width * panels.dtype.bits // 8
-        self._block_runs, self._block_steps = depth_block(scope.target, panels, runs)
-        self.block_terms = self._block_runs * self._block_steps
-        parts = ceil_div(runs.steps, self._block_steps)
-        self.blocks = ceil_div(runs.count, self._block_runs) * parts
+        self.packing: Sequence[Step] = [step]
+        self._block_runs, self._kc = choose_kc(scope.target, panels, runs)
+        self.block_terms = self._block_runs * self._kc
+        self.blocks = ceil_div(runs.count, self._block_runs) * ceil_div(runs.steps, self._kc)
 
-    def prepare(self, k: KernelBuilder, batch: Index, panel: Index, block: Index) -> None:
-        pass
+    def prepare(self, k: KernelBuilder, batch: Index, panel: Index, block: Index) -> Accumulate:
+        return lambda tile, rows, at: self.each_run(k, tile.accumulate, rows, at)
 
     def panel(self, k: KernelBuilder, batch: Index, panel: Index) -> Pointer:
         return k.buffer(self._tensor) + (batch * self.panels.count + panel) * self.panels.size
 
-    def accumulate(
-        self, k: KernelBuilder, tile: Tile, rows: Sequence[Pointer], at: Position
+    def each_run(
+        self,
+        k: KernelBuilder,
+        add: Callable[[Index, Sequence[Pointer], Pointer, Prefetch | None], None],
+        rows: Sequence[Pointer],
+        at: Position,
     ) -> None:
-        runs, width = self._runs, self.panels.width
+        """Call `add` as `Tile.accumulate` for the runs of one block."""
+        runs, nr = self._runs, self.panels.nr
         first_run = at.block * self._block_runs if runs.count > 1 else 0
-        first_step = 0 if runs.count > 1 else at.block * self._block_steps
-        steps = extent(k, first_step, self._block_steps, runs.steps)
-        block_steps = self._block_runs * min(self._block_steps, runs.steps)
-        block = self.panel(k, at.batch, at.panel) + (first_run * runs.steps + first_step) * width
-        following = block + block_steps * width
-        shared = Prefetch.shared(following, block_steps, self._step_bytes, at.tile, at.tiles)
-        streams = self._tensor.nbytes > k.target.l2 // 2 and at.tiles > 1
+        first_step = 0 if runs.count > 1 else at.block * self._kc
+        steps = extent(k, first_step, self._kc, runs.steps)
+        block_steps = self._block_runs * min(self._kc, runs.steps)
+        block = self.panel(k, at.batch, at.panel) + (first_run * runs.steps + first_step) * nr
+        following, step_bytes = block + block_steps * nr, nr * self.panels.dtype.bits // 8
+        shared = Prefetch.shared(following, block_steps, step_bytes, at.strip, at.strips)
+        streams = self._tensor.nbytes > k.target.budgets.resident and at.strips > 1
         for run in k.range(extent(k, first_run, self._block_runs, runs.count)):
             start = runs.offset(first_run + run) + first_step
             ahead = shared.after(run * runs.steps) if streams else None
-            words = [row + start for row in rows]
-            tile.accumulate(steps, words, block + run * (runs.steps * width), ahead)
+            add(steps, [row + start for row in rows], block + run * (runs.steps * nr), ahead)
 
 
 class PackedInPassing:
     """For operands that change with each call: a block at a time, packed into scratch."""
 
-    steps: Sequence[Step] = ()
+    packing: Sequence[Step] = ()
 
     def __init__(self, target: Target, panels: Panels, rows: int) -> None:
-        self.panels, budget = panels, target.l2 // 4 // (4 * panels.width)
+        self.panels, budget = panels, target.budgets.scratch_block // (4 * panels.nr)
         # A block follows the operand's own long runs, the more so the less work it is used for.
-        wanted = budget if panels.lies_along_depth else min(max(2 * rows, 32), 256)
-        wanted = min(wanted, run_length(panels.steps))
-        self._steps = round_up(ceil_div(panels.steps, ceil_div(panels.steps, wanted)), target.lanes)
-        self._stride, self.block_terms = self._steps * panels.width, self._steps
-        self.blocks = ceil_div(panels.steps, self._steps)
-        self.group = max(1, min(budget // self._steps, panels.count // (2 * target.threads)))
+        fewest, most = target.costs.variable_kc
+        wanted = budget if panels.lies_along_depth else min(max(2 * rows, fewest), most)
+        blocks = ceil_div(panels.steps, min(wanted, run_length(panels.steps)))
+        self._kc = self.block_terms = round_up(ceil_div(panels.steps, blocks), target.lanes)
+        self.blocks = ceil_div(panels.steps, self._kc)
+        self.group = max(1, min(budget // self._kc, panels.count // (2 * target.threads)))
 
-    def prepare(self, k: KernelBuilder, batch: Index, panel: Index, block: Index) -> None:
-        self._scratch = k.scratch(self.panels.dot.word, self.group * self._stride)
-        self._first_panel, self._first_step = panel, block * self._steps
-        self._extent = extent(k, self._first_step, self._steps, self.panels.steps)
-        steps = self._first_step, self._extent
-        self.panels.fill(k, self._scratch, self._stride, [batch, 0], (panel, self.group), steps)
+    def prepare(self, k: KernelBuilder, batch: Index, panel: Index, block: Index) -> Accumulate:
+        stride, first = self._kc * self.panels.nr, block * self._kc
+        memory = k.scratch(self.panels.microkernel.word, self.group * stride)
+        steps = extent(k, first, self._kc, self.panels.steps)
+        self.panels.fill(k, memory, stride, [batch, 0], (panel, self.group), (first, steps))
 
-    def accumulate(
-        self, k: KernelBuilder, tile: Tile, rows: Sequence[Pointer], at: Position
-    ) -> None:
-        panel = self._scratch + (at.panel - self._first_panel) * self._stride
-        tile.accumulate(self._extent, [row + self._first_step for row in rows], panel)
+        def accumulate(tile: Tile, rows: Sequence[Pointer], at: Position) -> None:
+            own_panel = memory + (at.panel - panel) * stride
+            tile.accumulate(steps, [row + first for row in rows], own_panel)
+
+        return accumulate
 
 
 class InPlace:
-    """For one tile of rows. An operand that lies along its columns goes a few rows at a time."""
+    """For one strip of rows. An operand that lies along its columns goes a few steps at a time."""
 
-    steps: Sequence[Step] = ()
+    packing: Sequence[Step] = ()
 
     def __init__(self, target: Target, panels: Panels) -> None:
         self.panels, self.group = panels, 1
         if panels.lies_along_depth:  # each lane has a sum of its own
             self.block_terms = run_length(panels.steps)
-            self._steps = self.block_terms * target.lanes
+            self._kc = self.block_terms * target.lanes
         else:
-            self._steps = max(1, _STREAMS // panels.dot.pack // len(panels.operands))
-            self.block_terms = self._steps
-            most = max(1, target.l2 // 4 // (4 * panels.width * panels.tile.rows))
-            wanted = max(ceil_div(panels.count, most), ceil_div(target.threads, panels.batch))
-            self.group = ceil_div(panels.count, wanted)
-        self.blocks = ceil_div(panels.steps, self._steps)
+            streams_per_step = panels.microkernel.per_word * len(panels.operands)
+            self._kc = self.block_terms = max(1, target.costs.prefetch_streams // streams_per_step)
+            most = max(1, target.budgets.scratch_block // (4 * panels.nr * panels.tile.mr))
+            groups = max(ceil_div(panels.count, most), ceil_div(target.threads, panels.batch))
+            self.group = ceil_div(panels.count, groups)
+        self.blocks = ceil_div(panels.steps, self._kc)
 
-    def prepare(self, k: KernelBuilder, batch: Index, panel: Index, block: Index) -> None:
-        pass
-
-    def accumulate(
-        self, k: KernelBuilder, tile: Tile, rows: Sequence[Pointer], at: Position
-    ) -> None:
-        first = at.block * self._steps
-        steps = first, extent(k, first, self._steps, self.panels.steps)
+    def prepare(self, k: KernelBuilder, batch: Index, panel: Index, block: Index) -> Accumulate:
         add = add_along if self.panels.lies_along_depth else add_across
-        add(k, tile, [row + first for row in rows], self.panels, at.batch, at.panel, steps)
+
+        def accumulate(tile: Tile, rows: Sequence[Pointer], at: Position) -> None:
+            first = at.block * self._kc
+            steps = first, extent(k, first, self._kc, self.panels.steps)
+            add(k, tile, [row + first for row in rows], self.panels, at.batch, at.panel, steps)
+
+        return accumulate
 
 
-def changing(target: Target, panels: Panels, rows: int) -> Weights:
+def variable_rhs(target: Target, panels: Panels, rows: int) -> Rhs:
     """A narrower tile that holds all rows is worth it where the operand comes from memory."""
-    sides = len(panels.operands)
-    whole = [x for x in tile_shapes(target) if x.rows == rows and x.vectors % sides == 0]
-    if rows > panels.tile.rows and whole and panels.nbytes > target.l3 // 4:
-        panels = replace(panels, tile=whole[-1])
+    shapes, operands = panels.microkernel.shapes, len(panels.operands)
+    tall = [shape for shape in shapes if shape.mr == rows and shape.vectors % operands == 0]
+    if rows > panels.tile.mr and tall and panels.nbytes > target.budgets.read_from_memory:
+        panels = replace(panels, tile=tall[-1])
     return (
-        InPlace(target, panels)
-        if rows <= panels.tile.rows
-        else PackedInPassing(target, panels, rows)
+        InPlace(target, panels) if rows <= panels.tile.mr else PackedInPassing(target, panels, rows)
     )

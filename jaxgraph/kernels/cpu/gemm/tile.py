@@ -1,96 +1,38 @@
-"""The one micro-kernel: a block of sums in registers, fed by dot products of 32-bit words."""
+"""The tile loop of every product: MR rows by NR columns of sums, which a micro-kernel fills."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from enum import Enum
 from functools import cache, partial
 from operator import itemgetter
 
 from jaxgraph.graph import DType
-from jaxgraph.kernels.cpu.target.host import Target
+from jaxgraph.kernels.cpu.target.microkernel import MicroKernel, TileShape
 from jaxgraph.kernels.cpu.vector import math as fn
-from jaxgraph.kernels.cpu.vector.ir import Index, IrFunction, IrValue, Variable, ceil_div, round_up
+from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
+from jaxgraph.kernels.cpu.vector.ir import Index, IrFunction, IrValue, Variable
 from jaxgraph.kernels.cpu.vector.pointer import LINE, Pointer
 
 _UNROLLED_VECTORS = 12  # a loop over fewer would spend too much on its start
 
 
-class Dot(Enum):
-    """An instruction that multiplies the elements of two words and adds them to a sum."""
-
-    F32 = DType.f32
-    BF16 = DType.bf16
-    INT8 = DType.u8  # unsigned on the left, signed on the right
-
-    @property
-    def pack(self) -> int:
-        """Elements in a word."""
-        return 32 // self.value.bits
-
-    @property
-    def word(self) -> DType:
-        return DType.f32 if self is Dot.F32 else DType.s32
-
-    @property
-    def sum(self) -> DType:
-        return DType.s32 if self is Dot.INT8 else DType.f32
-
-    @property
-    def suffix(self) -> str:
-        """For an implementation's name."""
-        return "" if self is Dot.F32 else f"_{self.name.lower()}"
-
-    def steps(self, depth: int) -> int:
-        return ceil_div(depth, self.pack)
-
-    def zero(self, k: IrFunction) -> IrValue:
-        return k.lift(0, k.integers if self is Dot.INT8 else k.floats)
-
-    def ones(self, k: IrFunction) -> IrValue:
-        if self is Dot.F32:
-            return k.lift(1.0, k.floats)
-        return k.lift(0x3F803F80 if self is Dot.BF16 else 0x01010101, k.integers)
-
-    def add_product(self, total: IrValue, left: IrValue, right: IrValue) -> IrValue:
-        k = total.k
-        if self is Dot.F32:
-            return fn.fma(left, right, total)
-        if self is Dot.BF16:
-            pairs = (x.bitcast(f"<{2 * k.lanes} x bfloat>") for x in (left, right))
-            return k.call(total.type, "llvm.x86.avx512bf16.dpbf16ps.512", total, *pairs)
-        return k.call(total.type, f"llvm.x86.avx512.vpdpbusd.{32 * k.lanes}", total, left, right)
-
-
-@dataclass(frozen=True)
-class TileShape:
-    rows: int
-    vectors: int
-
-    def cycles(self, target: Target) -> float:
-        """One step: two products and two loads a cycle, a sum's latency, and weights from L2."""
-        rows, vectors = self.rows, self.vectors
-        bound = max(rows * vectors / 2, (rows + vectors) / 2, 5, vectors * target.lanes / 8)
-        return bound + 0.05 * (rows + vectors + 4) + 0.3 * (rows > 8)  # pointers then run short
-
-
-def tile_shapes(target: Target) -> list[TileShape]:
-    """Those whose sums fit in the registers, beside one side's operands and one of the other's."""
-    sizes = itertools.product(range(1, 13), range(1, 9))
-    return [TileShape(r, v) for r, v in sizes if r * v + min(r, v) + 1 <= target.registers]
-
-
 def cover_cycles(
-    target: Target, shape: TileShape, rows: int, columns: int, operands: int = 1
+    microkernel: MicroKernel,
+    lanes: int,
+    shape: TileShape,
+    rows: int,
+    columns: int,
+    operands: int = 1,
 ) -> float:
-    """One step over a block. Each of several right operands gets a share of the vectors."""
-    width = shape.vectors // operands * target.lanes
-    return ceil_div(rows, shape.rows) * ceil_div(columns, width) * shape.cycles(target)
+    """One step over a block. Several right operands divide the vectors among them."""
+    nr = shape.vectors // operands * lanes
+    return ceil_div(rows, shape.mr) * ceil_div(columns, nr) * microkernel.cycles(shape)
 
 
-def choose_tile(target: Target, rows: int, columns: int, operands: int = 1) -> TileShape:
-    shapes = (shape for shape in tile_shapes(target) if shape.vectors % operands == 0)
-    return min(shapes, key=lambda shape: cover_cycles(target, shape, rows, columns, operands))
+def choose_tile(
+    microkernel: MicroKernel, lanes: int, rows: int, columns: int, operands: int = 1
+) -> TileShape:
+    shapes = (shape for shape in microkernel.shapes if shape.vectors % operands == 0)
+    return min(shapes, key=lambda x: cover_cycles(microkernel, lanes, x, rows, columns, operands))
 
 
 @dataclass(frozen=True)
@@ -115,10 +57,17 @@ class Prefetch:
 
 
 class Tile:
-    def __init__(self, k: IrFunction, dot: Dot, shape: TileShape) -> None:
-        self.k, self.dot, self.shape = k, dot, shape
+    """Sums in registers, which start at zero."""
+
+    def __init__(self, k: IrFunction, microkernel: MicroKernel, shape: TileShape) -> None:
+        self.k, self.microkernel, self.shape, self.nr = (
+            k,
+            microkernel,
+            shape,
+            shape.vectors * k.lanes,
+        )
         self.sums = [
-            [Variable(dot.zero(k)) for _ in range(shape.vectors)] for _ in range(shape.rows)
+            [Variable(microkernel.zero(k)) for _ in range(shape.vectors)] for _ in range(shape.mr)
         ]
 
     def __iter__(self) -> Iterator[tuple[int, int, Variable]]:
@@ -126,12 +75,11 @@ class Tile:
 
     def step(self, rows: Sequence[Pointer], at: Index, right: Callable[[int], IrValue]) -> None:
         """Add the products of word `at` of each row, and each of the vectors that `right` gives."""
-        lefts = cache(lambda i: (rows[i] + at).splat())
-        rights = cache(right)
+        lefts, rights = cache(lambda i: (rows[i] + at).splat()), cache(right)
         # The shorter side stays in registers while the longer one passes through.
-        by_columns = self.shape.rows < self.shape.vectors
-        for i, j, total in sorted(self, key=itemgetter(by_columns)):
-            total.value = self.dot.add_product(total.value, lefts(i), rights(j))
+        outer_axis = 1 if self.shape.mr < self.shape.vectors else 0
+        for i, j, total in sorted(self, key=itemgetter(outer_axis)):
+            total.value = self.microkernel.multiply_add(total.value, lefts(i), rights(j))
 
     def accumulate(
         self,
@@ -142,19 +90,36 @@ class Tile:
         stride: int = 1,
     ) -> None:
         """Add the products of `rows`, with words `stride` apart, and a [step][column] panel."""
-        k, width = self.k, self.shape.vectors * self.k.lanes
         unroll = 1
         if isinstance(steps, int) and steps:
             unroll = steps if steps * self.shape.vectors <= _UNROLLED_VECTORS else 2 - steps % 2
-        for first in k.range(0, steps, unroll):
+        for first in self.k.range(0, steps, unroll):
             if ahead:
                 ahead.after(first).draw(unroll)
             for step in (first + n for n in range(unroll)):
-                self.step(rows, step * stride, partial(vector_of, panel + step * width))
+                self.step(rows, step * stride, partial(vector_of, panel + step * self.nr))
+
+    def accumulate_pairs(
+        self, steps: Index, rows: Sequence[Pointer], panel: Pointer, ahead: Prefetch | None = None
+    ) -> None:
+        """The same, but two of each three steps go into one product, with their corrections."""
+        add_pair, whole = self.microkernel.add_pair, steps - steps % 3
+        assert add_pair
+        for first in self.k.range(0, whole, 3):
+            if ahead:
+                ahead.after(first).draw(3)
+            rights = [partial(vector_of, panel + (first + n) * self.nr) for n in range(3)]
+            columns = [(rights[0](j), rights[1](j)) for j in range(self.shape.vectors)]
+            for row, sums in zip(rows, self.sums, strict=True):
+                left_pair = (row + first).splat(), (row + first + 1).splat()
+                for right_pair, total in zip(columns, sums, strict=True):
+                    total.value = add_pair(total.value, *left_pair, *right_pair)
+            self.step(rows, first + 2, rights[2])
+        self.accumulate(steps % 3, [row + whole for row in rows], panel + whole * self.nr)
 
     def clear(self) -> None:
         for _, _, total in self:
-            total.value = self.dot.zero(self.k)
+            total.value = self.microkernel.zero(self.k)
 
     def load(self, block: Pointer, stride: int) -> None:
         for i, j, total in self:
@@ -165,14 +130,51 @@ class Tile:
             (block + (i * stride + j * self.k.lanes)).store(total.value)
 
 
+@dataclass(frozen=True)
+class Strip:
+    """MR rows of a block, which meet one panel after another."""
+
+    k: IrFunction
+    first: Index
+    numbers: Sequence[Index]  # of its rows. Past the block's end, the last row repeats
+
+    def tiles(
+        self, microkernel: MicroKernel, shape: TileShape, panels: Iterable[Index]
+    ) -> Iterator[tuple[Index, Tile]]:
+        for panel in panels:
+            yield panel, Tile(self.k, microkernel, shape)
+
+
+def strips(k: IrFunction, rows: Index, mr: int, padded: bool = False) -> Iterator[Strip]:
+    """Down a block. If its memory is `padded` to whole strips, the last one may run over."""
+    fits = padded or (isinstance(rows, int) and rows % mr == 0)
+    for first in k.range(0, rows, mr):
+        numbers = [first + i if fits else k.min(first + i, rows - 1) for i in range(mr)]
+        yield Strip(k, first, numbers)
+
+
+def tile_loop(
+    k: IrFunction,
+    microkernel: MicroKernel,
+    shape: TileShape,
+    rows: Index,
+    panels: Callable[[], Iterable[Index]] = lambda: [0],
+    padded: bool = False,
+) -> Iterator[tuple[Strip, Index, Tile]]:
+    """An empty tile for each strip of a block and each of its `panels`."""
+    for strip in strips(k, rows, shape.mr, padded):
+        for panel, tile in strip.tiles(microkernel, shape, panels()):
+            yield strip, panel, tile
+
+
 def vector_of(line: Pointer, number: int) -> IrValue:
     return (line + number * line.base.k.lanes).load()
 
 
-def row_sum(dot: Dot, row: Pointer, steps: int) -> IrValue:
+def row_sum(microkernel: MicroKernel, row: Pointer, steps: int) -> IrValue:
     """The sum of a row's elements, in every lane."""
     k = row.base.k
-    total = Variable(dot.zero(k))
+    total, ones = Variable(microkernel.zero(k)), microkernel.words_of(k, 1)
     for step, count in k.vectors(steps):
-        total.value = dot.add_product(total.value, (row + step).load(count), dot.ones(k))
+        total.value = microkernel.multiply_add(total.value, (row + step).load(count), ones)
     return fn.across(total.value, IrValue.__add__)

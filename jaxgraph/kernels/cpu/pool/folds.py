@@ -66,6 +66,7 @@ MEAN = Fold(
     is_sum=True,
 )
 MAXIMUM = Fold([-math.inf, 0.0], _maximum, lambda peak, squares: _unless_nan(peak, squares, peak))
-# For these two, each tap's weight is its number. The first finds the tap that the second asks for.
+# For MaxPool's gradient, where a tap's weight is its number: find the tap at each window's maximum,
+# and then add up the gradients of the windows whose maximum is at this tap.
 TAP_OF_MAXIMUM = Fold([-math.inf, 0.0, 0.0], _first_maximum, _unless_nan, operator.add, 0.0)
 SUM_WHERE_TAP = Fold([0.0], _sum_where_tap, join=operator.add, neutral=0.0, is_sum=True)

@@ -1,43 +1,46 @@
 """Pooling, interpolation and their gradients, as stencils."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import ml_dtypes
 import numpy as np
 
 from jaxgraph.graph import DType, Op, Order, Shape, Tensor
+from jaxgraph.kernels.candidate import Candidate, Declined
 from jaxgraph.kernels.cpu.elementwise.second_pass import Destination
 from jaxgraph.kernels.cpu.expr.nodes import Expr, placeholder
-from jaxgraph.kernels.cpu.gemm.product import MIN_PRODUCTS
 from jaxgraph.kernels.cpu.image import as_output, as_pixels, sizes_of, window_of
 from jaxgraph.kernels.cpu.pool import folds
-from jaxgraph.kernels.cpu.pool.stencil import Stencil, stencil_cycles, write_stencil
+from jaxgraph.kernels.cpu.pool.stencil import Stencil, StencilLayout
 from jaxgraph.kernels.cpu.pool.taps import Taps, require_table
 from jaxgraph.kernels.cpu.region import Region
-from jaxgraph.kernels.cpu.scope import Scope
-from jaxgraph.kernels.declined import Declined
+from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops.interpolate import sources_along
 
 _PLANAR = 0, 4, 1, 2, 3  # the memory order of pixels with the channels outermost
-_SECOND_KERNEL_CYCLES = 20_000
 _CHEAP_NODES = 6  # an input that takes more is not computed again for each tap
 
 
-def max_pool(scope: Scope, op: Op) -> list[Step]:
+def max_pool(scope: CpuScope, op: Op) -> Iterator[Candidate]:
+    _require_image(scope, op)
     taps = _window_taps(op, op.inputs[0], op.outputs[0])
     region, source = _read(scope, op, op.inputs[0], taps)
     lowest = float(ml_dtypes.finfo(op.outputs[0].dtype.numpy).min)
-    return _finish(region, op, [source], taps, folds.MAXIMUM, lambda x: x.apply("at_least", lowest))
+    return _candidates(
+        region, op, [source], taps, folds.MAXIMUM, lambda x: x.apply("at_least", lowest)
+    )
 
 
-def max_pool_gradient(scope: Scope, op: Op) -> list[Step]:
+def max_pool_gradient(scope: CpuScope, op: Op) -> Iterator[Candidate]:
     """One kernel notes the tap at each window's maximum; a second sends the gradient there.
 
     Windows that overlap much take two passes: along the lines, and then down their maxima.
     """
+    _require_image(scope, op)
     (x, dy), kernel = op.inputs, window_of(op).kernel
     if math.prod(kernel) > 2**24:
         raise Declined("f32 cannot number the taps of its window")
@@ -50,14 +53,12 @@ def max_pool_gradient(scope: Scope, op: Op) -> list[Step]:
         *planes, line = (Taps.identity(n, 0) for n in (deep.size, tall.size, wide.outputs))
         passes = [[*planes, wide], [deep, tall, line]]
     source, gradient = (_pixels(op, scope.load(t)) for t in (x, dy))
-    order, steps = _PLANAR if source.stride(-1) != 1 else (), []
+    order, earlier = _PLANAR if source.stride(-1) != 1 else (), []
 
     def folded(fold: folds.Fold, taps: Sequence[Taps], dtype: DType, *sources: Expr) -> Expr:
-        shape = _shape(sources[0], taps)
-        tensor = scope.fresh(dtype, *shape, order=order)
-        k = scope.kernel(tensor)
-        write_stencil(k, Stencil(sources, taps, fold, scope.store(placeholder(0, shape), tensor)))
-        steps.append(k.finish([op], "pool"))
+        tensor = scope.temporary(dtype, *_shape(sources[0], taps), order=order)
+        stencil = Stencil(sources, taps, fold, scope.store(placeholder(tensor.shape), tensor))
+        earlier.append(StencilLayout.best(stencil, scope.target))
         return scope.load(tensor)
 
     exact = DType.bf16 if math.prod(kernel) <= 256 else DType.f32
@@ -67,11 +68,12 @@ def max_pool_gradient(scope: Scope, op: Op) -> list[Step]:
         rows = folded(folds.TAP_OF_MAXIMUM, taps, exact, maxima)
         gradient = folded(folds.SUM_WHERE_TAP, _backwards(taps), DType.f32, rows, gradient)
     region, taps = Region(scope, op), _backwards(passes[0])
-    return _finish(region, op, [chosen, gradient], taps, folds.SUM_WHERE_TAP, before=steps)
+    return _candidates(region, op, [chosen, gradient], taps, folds.SUM_WHERE_TAP, earlier=earlier)
 
 
-def avg_pool(scope: Scope, op: Op) -> list[Step]:
+def avg_pool(scope: CpuScope, op: Op) -> Iterator[Candidate]:
     """Forward or backward."""
+    _require_image(scope, op)
     source, result, backward = op.inputs[0], op.outputs[0], op.kind == "AvgPoolBackward"
     taps = _window_taps(op, result, source) if backward else _window_taps(op, source, result)
     fold, divisor = folds.WEIGHTED_SUM, math.prod(window_of(op).kernel)
@@ -80,11 +82,12 @@ def avg_pool(scope: Scope, op: Op) -> list[Step]:
         taps = list(map(_shared_out, taps)) if backward else taps
     taps = _backwards(taps) if backward else taps
     region, pixels = _read(scope, op, source, taps)
-    return _finish(region, op, [pixels], taps, fold, lambda x: x.apply("div", divisor))
+    return _candidates(region, op, [pixels], taps, fold, lambda x: x.apply("div", divisor))
 
 
-def interpolate(scope: Scope, op: Op) -> list[Step]:
+def interpolate(scope: CpuScope, op: Op) -> Iterator[Candidate]:
     """Forward or backward."""
+    _require_image(scope, op)
     if op.kind == "InterpolateBackward":
         source = op.inputs[1]
         taps = _backwards(_interpolating_taps(op, op.outputs[0], source))
@@ -92,7 +95,7 @@ def interpolate(scope: Scope, op: Op) -> list[Step]:
         source = op.inputs[0]
         taps = _interpolating_taps(op, source, op.outputs[0])
     region, pixels = _read(scope, op, source, taps)
-    return _finish(region, op, [pixels], taps, folds.WEIGHTED_SUM)
+    return _candidates(region, op, [pixels], taps, folds.WEIGHTED_SUM)
 
 
 def _window_taps(op: Op, large: Tensor, small: Tensor) -> list[Taps]:
@@ -110,22 +113,25 @@ def _shared_out(axis: Taps) -> Taps:
     return replace(axis, weights=axis.weights / axis.live.sum(1, keepdims=True).clip(1))
 
 
-def _interpolating_taps(op: Op, source: Tensor, destination: Tensor) -> list[Taps]:
+def _interpolating_taps(op: Op, source: Tensor, result: Tensor) -> list[Taps]:
     axes = []
-    for size, outputs in _sizes(op, source, destination):
+    for size, outputs in _sizes(op, source, result):
         require_table(outputs, 2)
         inputs, weights = zip(*sources_along(op, size, outputs), strict=True)
         axes.append(Taps(np.stack(inputs, 1).astype(np.int64), np.stack(weights, 1), size))
     return axes
 
 
-def _sizes(op: Op, source: Tensor, destination: Tensor) -> list[tuple[int, int]]:
-    """Of both tensors, along each of three spatial axes."""
-    if max(source.size, destination.size) < MIN_PRODUCTS:
+def _require_image(scope: CpuScope, op: Op) -> None:
+    if max(t.size for t in (*op.inputs, *op.outputs)) < scope.costs.least_products:
         raise Declined("it is too small to repay a kernel")
-    if not 3 <= source.rank <= 5:
+    if not 3 <= op.outputs[0].rank <= 5:
         raise Declined("it does not have one to three spatial axes")
-    return list(zip(sizes_of(op, source.shape), sizes_of(op, destination.shape), strict=True))
+
+
+def _sizes(op: Op, source: Tensor, result: Tensor) -> list[tuple[int, int]]:
+    """Of both tensors, along each of three spatial axes."""
+    return list(zip(sizes_of(op, source.shape), sizes_of(op, result.shape), strict=True))
 
 
 def _backwards(taps: Sequence[Taps]) -> list[Taps]:
@@ -141,7 +147,7 @@ def _pixels(op: Op, data: Expr) -> Expr:
     return pixels.reshape(*pixels.shape[1:])
 
 
-def _read(scope: Scope, op: Op, tensor: Tensor, taps: Sequence[Taps]) -> tuple[Region, Expr]:
+def _read(scope: CpuScope, op: Op, tensor: Tensor, taps: Sequence[Taps]) -> tuple[Region, Expr]:
     region = Region(scope, op)
     source = region.read(tensor)
     reads = math.prod(axis.live.sum() / axis.size for axis in taps)
@@ -150,45 +156,52 @@ def _read(scope: Scope, op: Op, tensor: Tensor, taps: Sequence[Taps]) -> tuple[R
     return region, _pixels(op, source)
 
 
-def _finish(
+def _candidates(
     region: Region,
     op: Op,
     sources: Sequence[Expr],
     taps: Sequence[Taps],
     fold: folds.Fold,
     finish: Callable[[Expr], Expr] = lambda value: value,
-    before: Sequence[Step] = (),
-) -> list[Step]:
+    earlier: Sequence[StencilLayout] = (),
+) -> Iterator[Candidate]:
+    """In one pass and in two, after any `earlier` kernels."""
     scope, family = region.scope, "pool" if "Pool" in op.kind else "interpolate"
     shape = _shape(sources[0], taps)
-    value = finish(placeholder(0, (1, math.prod(shape[:-1]), shape[-1])))
-    result = region.result({op.outputs[0]: as_output(op, value)}, shape)[1]
-    stencil, steps = Stencil(sources, taps, fold, result), list(before)
+    value = finish(placeholder((1, math.prod(shape[:-1]), shape[-1])))
+    _, result = region.result({op.outputs[0]: as_output(op, value)}, shape)
+    stencil = Stencil(sources, taps, fold, result)
     order = _PLANAR if stencil.is_planar else ()
-    destination = Destination(stencil.result)
-    if stencil.turns:
-        destination = Destination.by_way_of(scope, stencil.result, order)
+    destination = Destination(result)
+    if stencil.transposes:
+        destination = Destination.via_temporary(scope, result, order)
     stencil = replace(stencil, result=destination.result)
+
+    def emit(*layouts: StencilLayout) -> list[Step]:
+        first = [each.written(scope).finish([op], family) for each in (*earlier, *layouts[:-1])]
+        return [*first, *destination.steps(layouts[-1].written(scope), region, op, family)]
+
     if len(sources) == 1 and (passes := _in_two_passes(scope, stencil, order)):
-        k, stencil = scope.kernel(passes[0].result.destination), passes[1]
-        write_stencil(k, passes[0])
-        steps.append(k.finish([op], family))
-    k = destination.kernel(scope)
-    write_stencil(k, stencil)
-    return region.claim(*steps, *destination.steps(k, region, op, family))
+        cycles = sum(each.cycles for each in passes) + scope.costs.launch
+        cycles /= scope.costs.two_pass_margin
+        yield region.candidate(f"{family}_two_passes", partial(emit, *passes), cycles)
+    whole = StencilLayout.best(stencil, scope.target)
+    yield region.candidate(family, partial(emit, whole), whole.cycles)
 
 
-def _in_two_passes(scope: Scope, whole: Stencil, order: Order) -> tuple[Stencil, Stencil] | None:
-    """Down the columns and then along the lines, if that is faster, as it is for a large window."""
+def _in_two_passes(scope: CpuScope, whole: Stencil, order: Order) -> list[StencilLayout]:
+    """Down the columns and then along the lines, which pays for a large window. Else empty."""
     (deep, tall, wide), (images, *_, channels) = whole.axes, whole.result.shape
     if deep.inputs.shape[1] == tall.inputs.shape[1] == 1:
-        return None
+        return []
     shape = images, deep.outputs, tall.outputs, wide.size, channels
-    between = scope.fresh(DType.f32, *shape, order=order)
+    between = scope.temporary(DType.f32, *shape, order=order)
     *planes, line = (Taps.identity(size, whole.fold.neutral) for size in shape[1:4])
     passes = (
-        replace(whole, axes=(deep, tall, line), result=scope.store(placeholder(0, shape), between)),
+        replace(whole, axes=(deep, tall, line), result=scope.store(placeholder(shape), between)),
         replace(whole, axes=(*planes, wide), sources=[scope.load(between)]),
     )
-    both = sum(stencil_cycles(each, scope.target.lanes) for each in passes) + _SECOND_KERNEL_CYCLES
-    return passes if both < 0.8 * stencil_cycles(whole, scope.target.lanes) else None
+    try:
+        return [StencilLayout.best(each, scope.target) for each in passes]
+    except Declined:
+        return []

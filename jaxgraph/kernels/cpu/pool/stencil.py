@@ -14,21 +14,23 @@ from typing import Any
 from numpy.typing import NDArray
 
 from jaxgraph.graph import DType
-from jaxgraph.kernels.cpu.expr.nodes import Expr, Table
+from jaxgraph.kernels.candidate import Declined
+from jaxgraph.kernels.cpu.expr.nodes import VALUE, Expr, Table
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import extent
 from jaxgraph.kernels.cpu.pool.folds import Fold
 from jaxgraph.kernels.cpu.pool.taps import Groups, Taps
-from jaxgraph.kernels.cpu.vector.ir import Index, IrValue, Variable, ceil_div, round_up, unravel
+from jaxgraph.kernels.cpu.scope import CpuScope
+from jaxgraph.kernels.cpu.target.description import Target
+from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up, unravel
+from jaxgraph.kernels.cpu.vector.ir import Index, IrValue, Variable
 from jaxgraph.kernels.cpu.vector.pointer import Pointer
 from jaxgraph.kernels.cpu.vector.shuffles import picked
-from jaxgraph.kernels.declined import Declined
 
-_UNROLLED_TAPS = 16
+_UNROLLED_WINDOW = 16
 _CHANNEL_VECTORS = 4  # that go through the taps together
 _MAX_SPAN = 16  # vectors that one tap may pick from
 _MAX_TABLE = 1 << 16  # picks, which should stay in the cache
-_LINE_CYCLES, _TASK_CYCLES = 10, 10_000
 
 Place = tuple[list[Index], Lanes]
 
@@ -44,12 +46,12 @@ class Stencil:
     def is_planar(self) -> bool:
         """Whether each channel is an image of its own in memory. One pixel lies either way."""
         source = self.sources[0]
-        return _is_planar(self.result.args[1] if source.shape[1:4] == (1, 1, 1) else source)
+        return _is_planar(self.result.place if source.shape[1:4] == (1, 1, 1) else source)
 
     @property
-    def turns(self) -> bool:
+    def transposes(self) -> bool:
         """Whether the result lies the other way round."""
-        place = self.result.args[1]
+        place = self.result.place
         return place.shape[1:4] != (1, 1, 1) and _is_planar(place) != self.is_planar
 
     def changed(self, change: Callable[[Expr], Expr], *axes: Taps) -> "Stencil":
@@ -61,23 +63,28 @@ def _is_planar(pixels: Expr) -> bool:
     return pixels.stride(-1) != 1
 
 
-def write_stencil(k: KernelBuilder, stencil: Stencil) -> None:
-    layout = min(_layouts(stencil, k.lanes), key=lambda layout: layout.cycles)
-    if layout.cycles == math.inf:
-        raise Declined("neighbouring outputs read inputs that lie too far apart")
-    _Writer(k, layout).write()
-
-
-def stencil_cycles(stencil: Stencil, lanes: int) -> float:
-    return min(layout.cycles for layout in _layouts(stencil, lanes))
-
-
 @dataclass(frozen=True)
-class _Layout:
+class StencilLayout:
     """A stencil whose last axis is the one that vectors run along: its channels, or its lines."""
 
     stencil: Stencil
-    lanes: int
+    target: Target
+
+    @staticmethod
+    def best(stencil: Stencil, target: Target) -> "StencilLayout":
+        layout = min(_layouts(stencil, target), key=lambda layout: layout.cycles)
+        if layout.cycles == math.inf:
+            raise Declined("neighbouring outputs read inputs that lie too far apart")
+        return layout
+
+    def written(self, scope: CpuScope) -> KernelBuilder:
+        k = scope.kernel(self.stencil.result.destination)
+        _Writer(k, self).write()
+        return k
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes
 
     @property
     def across_channels(self) -> bool:
@@ -92,24 +99,27 @@ class _Layout:
     def cycles(self) -> float:
         (images, *shape), wide, lanes = self.stencil.result.shape, self.groups[-1], self.lanes
         steps = {x.stride(-1, lanes * self.across_channels) for x in self.stencil.sources}
-        gathers = not steps <= {0, 1}
+        gathers, costs = not steps <= {0, 1}, self.target.costs
         if self.across_channels:
-            vectors, tap = ceil_div(shape[-1], lanes), 1.5 * lanes if gathers else 1
+            vectors, tap = ceil_div(shape[-1], lanes), costs.gather_lane * lanes if gathers else 1
         elif gathers or wide.span > _MAX_SPAN * lanes or wide.picks.size > _MAX_TABLE:
             return math.inf
         else:
-            vectors, tap = 1, 1.5 + wide.span / lanes
+            vectors, tap = 1, costs.permute + wide.span / lanes
         taps, outputs = (
             math.prod(x.total for x in self.groups),
             math.prod(len(x.bases) for x in self.groups),
         )
-        scatters = self.stencil.result.args[1].stride(-1, lanes) != 1
-        stores = outputs * (3 * lanes if scatters else 4)
-        return images * (vectors * (taps * tap + stores) + math.prod(shape[:2]) * _LINE_CYCLES)
+        scatters = self.stencil.result.place.stride(-1, lanes) != 1
+        stores = outputs * (costs.scatter_lane * lanes if scatters else costs.stencil_store)
+        return images * (
+            vectors * (taps * tap + stores) + math.prod(shape[:2]) * costs.stencil_line
+        )
 
 
-def _layouts(stencil: Stencil, lanes: int) -> Iterator[_Layout]:
-    yield _Layout(stencil, lanes)
+def _layouts(stencil: Stencil, target: Target) -> Iterator[StencilLayout]:
+    lanes = target.lanes
+    yield StencilLayout(stencil, target)
     if stencil.is_planar:
         stencil = stencil.changed(
             lambda x: x.transpose(0, 4, 1, 2, 3).reshape(-1, *x.shape[1:4], 1)
@@ -119,13 +129,13 @@ def _layouts(stencil: Stencil, lanes: int) -> Iterator[_Layout]:
         return
     wide = wide.joined(Taps.identity(channels, fold.neutral), fold.join)
     lines = stencil.changed(lambda x: x.reshape(*x.shape[:3], -1), deep, tall, wide)
-    yield _Layout(lines, lanes)
+    yield StencilLayout(lines, target)
     # Short lines leave fewer lanes idle when they are joined into whole planes.
     if wide.outputs < 4 * lanes and tall.inputs.size * wide.inputs.size <= _MAX_TABLE:
         axes = deep, Taps.identity(1, fold.neutral), tall.joined(wide, fold.join)
         planes = lines.changed(lambda x: x.reshape(*x.shape[:2], 1, -1), *axes)
         if all(view.stride(-1) in (0, 1) for view in planes.result.views()):
-            yield _Layout(planes, lanes)
+            yield StencilLayout(planes, target)
 
 
 @dataclass(frozen=True)
@@ -167,14 +177,14 @@ class _Axis:
 
 
 class _Writer:
-    def __init__(self, k: KernelBuilder, layout: _Layout) -> None:
+    def __init__(self, k: KernelBuilder, layout: StencilLayout) -> None:
         self.k, self.layout, self.stencil = k, layout, layout.stencil
         self.axes = [_Axis(k, groups) for groups in layout.groups]
 
     def write(self) -> None:
         k, result, wide = self.k, self.stencil.result, self.axes[-1]
         lines, length = math.prod(result.shape[:3]), result.shape[3]
-        tasks = self.layout.cycles / _TASK_CYCLES
+        tasks = self.layout.cycles / k.target.costs.stencil_task
         part = round_up(ceil_div(length, math.ceil(tasks / lines)), wide.width)
         height = min(lines, math.ceil(lines / tasks))
         grid = ceil_div(lines, height), ceil_div(length, part)
@@ -217,7 +227,7 @@ class _Writer:
                     variable.value = new if picks is None else k.select(picks >= 0, new, old)
         for (index, lanes), state in zip(places, states, strict=True):
             k.evaluate(
-                self.stencil.result, index, lanes, {0: fold.finish(*(x.value for x in state))}
+                self.stencil.result, index, lanes, {VALUE: fold.finish(*(x.value for x in state))}
             )
 
     def _taps(self, position: Sequence[Index], n: int) -> Iterator[tuple[_Tap, ...]]:
@@ -225,7 +235,7 @@ class _Writer:
         if n == len(self.axes):
             yield ()
             return
-        axis, unrolled = self.axes[n], math.prod(x.most for x in self.axes[n:]) <= _UNROLLED_TAPS
+        axis, unrolled = self.axes[n], math.prod(x.most for x in self.axes[n:]) <= _UNROLLED_WINDOW
         for tap in axis.taps(position[n] // axis.width, unrolled):
             yield from ((tap, *inner) for inner in self._taps(position, n + 1))
 

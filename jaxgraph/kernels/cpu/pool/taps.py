@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxgraph.kernels.cpu.vector.ir import ceil_div
-from jaxgraph.kernels.declined import Declined
+from jaxgraph.kernels.candidate import Declined
+from jaxgraph.kernels.cpu.vector.indices import ceil_div
 
 MAX_ENTRIES = 1 << 22  # of one axis's table, which is worked out whole
 
@@ -38,14 +38,14 @@ class Taps:
 
     def transposed(self) -> Taps:
         """For the gradient: which outputs each input went to."""
-        sources, targets = self.inputs[self.live], np.nonzero(self.live)[0]
+        sources, outputs = self.inputs[self.live], np.nonzero(self.live)[0]
         order = np.argsort(sources, kind="stable")
         sources = sources[order]
-        turns = np.arange(len(sources)) - np.searchsorted(sources, sources)
-        shape = require_table(self.size, turns.max(initial=0) + 1)
+        ranks = np.arange(len(sources)) - np.searchsorted(sources, sources)
+        shape = require_table(self.size, ranks.max(initial=0) + 1)
         inputs, weights = np.full(shape, -1), np.zeros(shape)
-        inputs[sources, turns] = targets[order]
-        weights[sources, turns] = self.weights[self.live][order]
+        inputs[sources, ranks] = outputs[order]
+        weights[sources, ranks] = self.weights[self.live][order]
         return Taps(inputs, weights, self.outputs)
 
     def joined(self, inner: Taps, join: Callable[[Any, Any], Any]) -> Taps:

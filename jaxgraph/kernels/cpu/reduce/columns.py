@@ -1,17 +1,18 @@
 """Reductions across an outer axis: each lane follows one column down, so no lanes are combined."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from jaxgraph.graph import DType
-from jaxgraph.kernels.cpu.expr.nodes import Expr
+from jaxgraph.kernels.cpu.expr.nodes import Expr, Name
 from jaxgraph.kernels.cpu.expr.reduction import Reduction, in_passes, per_row, reductions
-from jaxgraph.kernels.cpu.kernel import TASK_ELEMENTS, KernelBuilder, Lanes
+from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import extent
 from jaxgraph.kernels.cpu.summation import two_sum
-from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue, Variable, ceil_div, round_up
+from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
+from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue, Variable
 from jaxgraph.kernels.cpu.vector.pointer import Pointer
 
-_STEPS = 8  # combined in registers, before they join a column's total
+_RUN = 8  # combined in registers, before they join a column's total
 _SHORT = 16  # blocks of steps; a sum of more would drift
 
 
@@ -22,9 +23,12 @@ def write_columns(k: KernelBuilder, results: Sequence[Expr]) -> None:
     roots = [*(reduction.operand for reduction in passes), *results]
     inner = min(size for root in roots for view in root.views() for size, _ in view.axes[0][-1:])
     # A block should stay in L2 from pass to pass, yet be wide enough to stream.
-    most = min(max(k.target.l2 // 8 // length, 16 * k.lanes), ceil_div(count, k.target.threads))
+    most = min(
+        max(k.target.budgets.column_block // length, 16 * k.lanes),
+        ceil_div(count, k.target.threads),
+    )
     width = round_up(ceil_div(inner, ceil_div(inner, most)), k.lanes)
-    planes, per_task = count // inner, max(1, TASK_ELEMENTS // (width * length))
+    planes, per_task = count // inner, max(1, k.target.costs.task_elements // (width * length))
     cycles = planes * ceil_div(inner, k.lanes) * length * 3 * (len(passes) + 1)
     task, across = k.tasks(ceil_div(planes, per_task), ceil_div(inner, width), cycles=cycles)
     for plane in k.range(task * per_task, k.min((task + 1) * per_task, planes)):
@@ -51,7 +55,9 @@ class _Block:
         self.hoisted: dict[Expr, Pointer] = {}
 
     def evaluate(self, expr: Expr, column: Index, live: Count, step: Index) -> IrValue:
-        given: dict[Hashable, IrValue] = {x: (at + column).load() for x, at in self.totals.items()}
+        given: dict[Expr | Name, IrValue] = {
+            x: (at + column).load() for x, at in self.totals.items()
+        }
         given |= {self._split(x): (at + column).load() for x, at in self.hoisted.items()}
         index = [self.plane, self.first + column, step]
         return self.k.evaluate(self._split(expr), index, Lanes(1, live), given)
@@ -68,13 +74,13 @@ class _Block:
         k = self.k
         self.hoist([x.operand for x in together])
         totals = {x: self._scratch(x.identity) for x in together}
-        drifts = length > _STEPS * _SHORT
+        drifts = length > _RUN * _SHORT
         lost = {x: self._scratch(0.0) for x in together if drifts and x.combine == "add"}
-        for first, steps in k.vectors(length, _STEPS):
+        for first, steps in k.vectors(length, _RUN):
             for column, live in k.vectors(self.size):
                 parts = {x: Variable(k.lift(x.identity, k.floats)) for x in together}
-                is_cheap = sum(len(x.operand.nodes()) for x in together) <= 2 * _STEPS
-                for step in (range if is_cheap else k.range)(steps or _STEPS):
+                is_cheap = sum(len(x.operand.nodes()) for x in together) <= 2 * _RUN
+                for step in (range if is_cheap else k.range)(steps or _RUN):
                     for x, part in parts.items():
                         value = self.evaluate(x.operand, column, live, first + step)
                         part.value = x.of(part.value, value)

@@ -1,23 +1,27 @@
 """GroupNorm in two trips: each channel's moments, then the normalisation with all that follows."""
 
 import math
+from collections.abc import Iterator
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxgraph.graph import DType, Op, Tensor
-from jaxgraph.kernels.cpu.elementwise.chain import MIN_ELEMENTS, write_elementwise
+from jaxgraph.kernels.candidate import Candidate, Declined
+from jaxgraph.kernels.cpu.elementwise.chain import Chain
 from jaxgraph.kernels.cpu.expr.from_jaxpr import interpret
 from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import extent
 from jaxgraph.kernels.cpu.reduce.rows import write_rows
 from jaxgraph.kernels.cpu.region import Region
-from jaxgraph.kernels.cpu.scope import Scope
-from jaxgraph.kernels.cpu.vector.ir import ceil_div
-from jaxgraph.kernels.declined import Declined
+from jaxgraph.kernels.cpu.scope import CpuScope
+from jaxgraph.kernels.cpu.vector.indices import ceil_div
 from jaxgraph.kernels.step import Step
+from jaxgraph.ops.attributes import channel_axis
 from jaxgraph.ops.norm import apply_group_norm, moments
 from jaxgraph.ops.numerics import as_f32, narrow
 from jaxgraph.ops.reduction import mean_over
@@ -25,70 +29,66 @@ from jaxgraph.ops.reduction import mean_over
 _CHUNK = 128  # pixels whose moments are taken about the first of them
 
 
-def group_norm(scope: Scope, op: Op) -> list[Step]:
-    source, channel = op.inputs[0], 1 if op.attrs["data_format"] == "NCX" else op.inputs[0].rank - 1
-    if source.size < MIN_ELEMENTS:
+def group_norm(scope: CpuScope, op: Op) -> Iterator[Candidate]:
+    source, channel = op.inputs[0], channel_axis(op.inputs[0].rank, op.attrs["data_format"])
+    if source.size < scope.costs.least_passes:
         raise Declined("it is too small to repay a kernel")
     x, batch, channels = scope.load(source), source.shape[0], source.shape[channel]
     spatial = [axis for axis in range(1, source.rank) if axis != channel]
     flat = x.transpose(0, *spatial, channel).reshape(batch, -1, channels)
     pixels, channels_last = flat.shape[1], flat.stride(-1) == 1
-    chunk = _CHUNK if channels_last else pixels
-    counts = np.diff([*range(0, pixels, chunk), pixels])
-    means, squares = (scope.fresh(DType.f32, batch, len(counts), channels) for _ in range(2))
-    k = scope.kernel(means, squares)
-    if channels_last:
-        _column_moments(k, flat, means, squares)
-    else:
-        write_rows(k, _row_moments(scope, flat, means, squares))
-    measured = k.finish([op], "moments")
+    counts = np.diff([*range(0, pixels, _CHUNK if channels_last else pixels), pixels])
+    means, squares = (scope.temporary(DType.f32, batch, len(counts), channels) for _ in range(2))
+    centre, scale = (scope.temporary(DType.f32, batch, channels) for _ in range(2))
 
-    centre, scale = (scope.fresh(DType.f32, batch, channels) for _ in range(2))
-    groups, epsilon = op.attrs["groups"], op.attrs["epsilon"]
-
-    def combine(means: jax.Array, squares: jax.Array, *gamma: jax.Array) -> list[jax.Array]:
-        means, squares = (
-            x.reshape(batch, -1, groups, channels // groups) for x in (means, squares)
-        )
-        weights, size = counts.astype(np.float32)[:, None, None], pixels * channels // groups
-        mean, between = moments(means, lambda x: (x * weights).sum((1, 3), keepdims=True) / size)
-        mean, variance = mean[:, 0, :, 0], between[:, 0, :, 0] + squares.sum((1, 3)) / size
-        ones = jnp.ones((batch, channels), np.float32)
-        slope = apply_group_norm(
-            ones,
-            jnp.zeros_like(mean),
-            variance,
-            *map(as_f32, gamma),
-            epsilon=epsilon,
-            data_format="NXC",
-        )
-        statistics = [
-            narrow(x, t.dtype) for x, t in zip((mean, variance), op.outputs[1:], strict=False)
-        ]
-        return [mean.repeat(channels // groups, 1), slope, *statistics]
-
-    combined = Step(
-        (op,),
-        (means, squares, *op.inputs[1:2]),
-        (centre, scale, *op.outputs[1:]),
-        combine,
-        repr(op),
-    )
     y = x.apply("sub", scope.load(centre).broadcast(x.shape, (0, channel)))
     y = y.apply("mul", scope.load(scale).broadcast(x.shape, (0, channel)))
     if len(op.inputs) > 2:
         y = y.apply("add", scope.load(op.inputs[2]).broadcast(x.shape, (channel,)))
-    region = Region(scope, op)
+    region, lanes = Region(scope, op), scope.target.lanes
+    normalise = region.follow(
+        {op.outputs[0]: y},
+        lambda output, value: Chain.of(scope.store(value, output), lanes).contiguous(),
+    )
 
-    def normalise(output: Tensor, value: Expr) -> Step:
-        k = scope.kernel(output)
-        write_elementwise(k, scope.store(value, output))
-        return k.finish(region.ops, "eltwise")
+    def emit() -> list[Step]:
+        k = scope.kernel(means, squares)
+        if channels_last:
+            _column_moments(k, flat, means, squares)
+        else:
+            write_rows(k, _row_moments(scope, flat, means, squares))
+        reads, writes = (means, squares, *op.inputs[1:2]), (centre, scale, *op.outputs[1:])
+        by_group = Step((op,), reads, writes, partial(_by_group, op, counts), repr(op))
+        return [k.finish([op], "moments"), by_group, normalise.step(scope, region.ops)]
 
-    return region.claim(measured, combined, region.follow({op.outputs[0]: y}, normalise))
+    yield region.candidate("moments", emit)
 
 
-def _row_moments(scope: Scope, x: Expr, means: Tensor, squares: Tensor) -> list[Expr]:
+def _by_group(
+    op: Op, counts: NDArray[np.int64], means: jax.Array, squares: jax.Array, *gamma: jax.Array
+) -> list[jax.Array]:
+    """Each channel's centre and scale, and the op's statistics, from chunks of `counts` pixels."""
+    (batch, _, channels), groups = means.shape, op.attrs["groups"]
+    means, squares = (x.reshape(batch, -1, groups, channels // groups) for x in (means, squares))
+    weights, size = counts.astype(np.float32)[:, None, None], op.inputs[0].size // batch // groups
+    mean, between = moments(means, lambda x: (x * weights).sum((1, 3), keepdims=True) / size)
+    mean, variance = mean[:, 0, :, 0], between[:, 0, :, 0] + squares.sum((1, 3)) / size
+    ones, attrs = jnp.ones((batch, channels), np.float32), op.attrs
+    scale = apply_group_norm(
+        ones,
+        jnp.zeros_like(mean),
+        variance,
+        *map(as_f32, gamma),
+        epsilon=attrs["epsilon"],
+        data_format="NXC",
+    )
+    statistics = [
+        narrow(x, t.dtype) for x, t in zip((mean, variance), op.outputs[1:], strict=False)
+    ]
+    return [mean.repeat(channels // groups, 1), scale, *statistics]
+
+
+def _row_moments(scope: CpuScope, x: Expr, means: Tensor, squares: Tensor) -> list[Expr]:
     rows = x.swapped.reshape(-1, x.shape[1])
 
     def mean_and_squares(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -109,7 +109,7 @@ def _column_moments(k: KernelBuilder, x: Expr, means: Tensor, squares: Tensor) -
     for column, live in k.vectors(channels):
         (origins + column).store(k.evaluate(x, [image, first, column], Lanes(-1, live)))
         for sums in (linear, quadratic):
-            (sums + column).store(k.lift(0.0, k.floats))
+            (sums + column).store(k.zeros)
     for pixel in k.range(first + 1, first + count):
         for column, live in k.vectors(channels):
             value = k.evaluate(x, [image, pixel, column], Lanes(-1, live))

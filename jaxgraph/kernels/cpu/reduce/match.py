@@ -1,8 +1,11 @@
 """Match softmax, norms and reductions with their elementwise neighbours."""
 
 import math
+from collections.abc import Iterator
+from functools import partial
 
 from jaxgraph.graph import Op, Tensor
+from jaxgraph.kernels.candidate import Candidate, Declined
 from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.expr.reduction import reductions
 from jaxgraph.kernels.cpu.reduce.split import (
@@ -12,15 +15,12 @@ from jaxgraph.kernels.cpu.reduce.split import (
     write_reductions,
 )
 from jaxgraph.kernels.cpu.region import Region
-from jaxgraph.kernels.cpu.scope import Scope
-from jaxgraph.kernels.declined import Declined
+from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.step import Step
 
-MIN_REDUCED = 1024
 
-
-def reducing(scope: Scope, op: Op) -> list[Step]:
-    if not reductions(scope.alone(op)):
+def reduction(scope: CpuScope, op: Op) -> Iterator[Candidate]:
+    if not scope.reduces(op):
         raise Declined("it reduces nothing")
     region, size = Region(scope, op), max(tensor.size for tensor in op.inputs)
     main, *others = region.apply(op, lambda tensor: region.read(tensor, size=size))
@@ -49,18 +49,27 @@ def reducing(scope: Scope, op: Op) -> list[Step]:
     results = [region.follow({op.outputs[0]: main}, ending), *map(stored, op.outputs[1:], others)]
     operand = reductions(results)[0].operand
     results = [x if x.placeholders() else _arranged_as(operand, x) for x in results]
-    steps, last = [], []
-    for part in by_direction(results).values():
-        if needs_split(scope.target, part):
-            before, part = split_reductions(scope, op, part)
-            steps += before
-        last += part
-    return region.claim(*steps, write_reductions(scope, last).finish(region.ops, "rows"))
+    parts = by_direction(results).values()
+
+    def emit(may_split: bool) -> list[Step]:
+        steps, last = [], []
+        for part in parts:
+            if may_split and needs_split(scope.target, part):
+                before, part = split_reductions(scope, op, part)
+                steps += before
+            last += part
+        return [*steps, write_reductions(scope, last).finish(region.ops, "rows")]
+
+    drawback = ""
+    if any(needs_split(scope.target, part) for part in parts):
+        yield region.candidate("rows_split", partial(emit, True))
+        drawback = "its rows are ragged, or too few for the threads"
+    yield region.candidate("rows", partial(emit, False), drawback=drawback)
 
 
 def _arranged_as(operand: Expr, result: Expr) -> Expr:
     """`result` with its elements where `operand` has them, so that both take one trip."""
-    view, place = operand.largest_view, result.args[1].view
+    view, place = operand.largest_view, result.place.leaf_view
     if not (view and place and view.elements == place.elements == math.prod(operand.shape)):
         return result
     ranked = sorted(view.runs, key=lambda run: -run[1])

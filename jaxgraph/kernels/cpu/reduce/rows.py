@@ -6,21 +6,21 @@ the rows of a block lie side by side in the lanes of one vector.
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 from jaxgraph.graph import DType
-from jaxgraph.kernels.cpu.expr.nodes import Expr
+from jaxgraph.kernels.cpu.expr.nodes import Expr, Name
 from jaxgraph.kernels.cpu.expr.reduction import Reduction, in_passes, per_row
-from jaxgraph.kernels.cpu.kernel import TASK_ELEMENTS, KernelBuilder, Lanes
+from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import extent
-from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue, Variable, ceil_div, round_up
+from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
+from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue, Variable
 from jaxgraph.kernels.cpu.vector.pointer import Pointer
 from jaxgraph.kernels.cpu.vector.shuffles import lane_totals
 
-_CHAINS = 4  # independent partial results, to hide an instruction's latency
 _MIN_BLOCK = 1 << 14  # longer rows are summed a block at a time, or their sums would drift
 
-_Known = dict[Hashable, IrValue]
+_Known = dict[Expr | Name, IrValue]
 _Evaluate = Callable[[Expr, Index, Count], IrValue]
 
 
@@ -30,9 +30,11 @@ def write_rows(k: KernelBuilder, results: Sequence[Expr]) -> None:
     count, columns = shape = passes[0][0].operand.shape
     wide = [x for x in results if x.shape == shape and columns > 1]
     roots = [*([reduction.operand for reduction in each] for each in passes), wide]
-    fitting = k.target.l1 // 8 // (4 * columns)
+    fitting = k.target.budgets.row_block // (4 * columns)
     height = min(k.lanes, count, 1 << max(fitting.bit_length() - 1, 0))
-    per_task = round_up(ceil_div(count, ceil_div(count * columns, TASK_ELEMENTS)), height)
+    per_task = round_up(
+        ceil_div(count, ceil_div(count * columns, k.target.costs.task_elements)), height
+    )
     cycles = count * (ceil_div(columns, k.lanes) * 3 + 5) * len(roots)
     (task,) = k.tasks(ceil_div(count, per_task), cycles=cycles)
     k.stream_if_large([root for each in roots for root in each])
@@ -114,7 +116,7 @@ def _reduce(
     k: KernelBuilder, together: Sequence[Reduction], evaluate: _Evaluate
 ) -> dict[Reduction, IrValue]:
     """Over one row. Each lane holds a part of the result."""
-    length, width = together[0].operand.shape[1], _CHAINS * k.lanes
+    length, width = together[0].operand.shape[1], k.target.costs.reduction_chains * k.lanes
     block = round_up(max(_MIN_BLOCK, math.isqrt(length * width)), width)
     if length <= 2 * block:
         return _reduce_block(k, together, evaluate, 0, length)
@@ -128,7 +130,10 @@ def _reduce(
 def _reduce_block(
     k: KernelBuilder, together: Sequence[Reduction], evaluate: _Evaluate, first: Index, size: int
 ) -> dict[Reduction, IrValue]:
-    count, width = min(_CHAINS, ceil_div(size, k.lanes)), _CHAINS * k.lanes
+    count, width = (
+        min(k.target.costs.reduction_chains, ceil_div(size, k.lanes)),
+        k.target.costs.reduction_chains * k.lanes,
+    )
     chains = {x: [Variable(k.lift(x.identity, k.floats)) for _ in range(count)] for x in together}
     for start, left in k.vectors(size, width):
         for n, (at, live) in enumerate(k.unrolled_vectors(left or width)):

@@ -9,21 +9,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxgraph.graph import DType, Op, Shape
-from jaxgraph.kernels.cpu.elementwise.chain import MIN_ELEMENTS, write_elementwise
-from jaxgraph.kernels.cpu.expr.nodes import Expr, node, placeholder
+from jaxgraph.kernels.candidate import Declined
+from jaxgraph.kernels.cpu.elementwise.chain import Chain
+from jaxgraph.kernels.cpu.expr.nodes import Expr, Name, node, placeholder
 from jaxgraph.kernels.cpu.expr.reduction import Reduction, in_passes, per_row, reductions
-from jaxgraph.kernels.cpu.kernel import TASK_ELEMENTS, KernelBuilder
+from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.reduce.columns import write_columns
 from jaxgraph.kernels.cpu.reduce.rows import write_rows
-from jaxgraph.kernels.cpu.scope import Scope
-from jaxgraph.kernels.cpu.target.host import Target
-from jaxgraph.kernels.cpu.vector.ir import ceil_div, round_up
-from jaxgraph.kernels.declined import Declined
+from jaxgraph.kernels.cpu.scope import CpuScope
+from jaxgraph.kernels.cpu.target.description import Target
+from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
 from jaxgraph.kernels.step import Step
 
 _Direction = tuple[Shape, bool]  # what is reduced, and whether memory runs along its rows
 
-_WIDE = 64  # vectors of neighbouring columns that each thread needs, to stream well
 _MIN_STEPS = 64  # in a piece of a column
 
 
@@ -42,12 +41,12 @@ def by_direction(results: Sequence[Expr]) -> dict[_Direction | None, list[Expr]]
     return parts
 
 
-def write_reductions(scope: Scope, results: Sequence[Expr]) -> KernelBuilder:
+def write_reductions(scope: CpuScope, results: Sequence[Expr]) -> KernelBuilder:
     k = scope.kernel(*dict.fromkeys(result.destination for result in results))
     for way, part in by_direction(results).items():
         if way is None:
             for result in part:
-                write_elementwise(k, result, however_slow=True)
+                Chain.of(result, k.lanes).write(k)
         elif _are_contiguous(part, way[1], k.lanes):
             (write_rows if way[1] else write_columns)(k, part)
         else:
@@ -67,7 +66,7 @@ def _are_contiguous(results: Sequence[Expr], along_rows: bool, lanes: int) -> bo
 def needs_split(target: Target, results: Sequence[Expr]) -> bool:
     """Whether rows are broken into ragged runs, or are too few to share among the threads."""
     way = _direction(results)
-    if way is None or math.prod(way[0]) < MIN_ELEMENTS:
+    if way is None or math.prod(way[0]) < target.costs.least_passes:
         return False
     (count, length), along_rows = way
     view = reductions(results)[0].operand.largest_view
@@ -78,24 +77,26 @@ def needs_split(target: Target, results: Sequence[Expr]) -> bool:
         return is_ragged or count < target.threads
     is_one_plane = (view.stride(0), view.stride(1)) == (1, count)
     return (
-        is_one_plane and length >= 4 * _MIN_STEPS and count < _WIDE * target.lanes * target.threads
+        is_one_plane
+        and length >= 4 * _MIN_STEPS
+        and count < target.costs.column_vectors * target.lanes * target.threads
     )
 
 
 def split_reductions(
-    scope: Scope, op: Op, results: Sequence[Expr]
+    scope: CpuScope, op: Op, results: Sequence[Expr]
 ) -> tuple[list[Step], list[Expr]]:
     """The steps that reduce the pieces, and `results` as they follow from what those leave."""
     split = _Split(scope, op, results)
     for together in in_passes(results):
         split.reduce(together)
     wide = [result for result in results if result.shape[1] > 1]
-    narrow = [split.joined(result) for result in results if result not in wide]
+    narrow = [split.over_pieces(result) for result in results if result not in wide]
     return split.steps, [*split.hoisted(wide), *narrow]
 
 
 class _Split:
-    def __init__(self, scope: Scope, op: Op, results: Sequence[Expr]) -> None:
+    def __init__(self, scope: CpuScope, op: Op, results: Sequence[Expr]) -> None:
         self.scope, self.op, way = scope, op, _direction(results)
         view = reductions(results)[0].operand.largest_view
         assert way and view
@@ -103,13 +104,15 @@ class _Split:
         if len(view.axes[1]) > 1:
             self.piece = view.axes[1][-1][0]
         elif along_rows:
-            self.piece = TASK_ELEMENTS // 2
+            self.piece = scope.costs.task_elements // 2
         else:
-            self.piece = round_up(max(ceil_div(TASK_ELEMENTS, self.count), _MIN_STEPS), _MIN_STEPS)
+            self.piece = round_up(
+                max(ceil_div(scope.costs.task_elements, self.count), _MIN_STEPS), _MIN_STEPS
+            )
         # Pieces are taken in the order in which they lie in memory.
         self.rows_first = along_rows and (self.count == 1 or view.inner_stride(0) > self.piece)
         self.steps: list[Step] = []
-        self._joins: dict[Reduction, Reduction] = {}
+        self._joins: dict[Name, Reduction] = {}
         self._known: dict[Expr, Expr] = {}
 
     def reduce(self, together: Sequence[Reduction]) -> None:
@@ -117,20 +120,20 @@ class _Split:
         shape, order = (self.count, whole + bool(rest)), (0, 1) if self.rows_first else (1, 0)
         spans = [(0, whole, self.piece), (whole, bool(rest), rest)]
         for x, operand in zip(together, self.hoisted([x.operand for x in together]), strict=True):
-            partial = self.scope.fresh(DType.f32, *shape, order=order)
+            partial = self.scope.temporary(DType.f32, *shape, order=order)
             self._joins[x] = replace(x, operand=self.scope.load(partial))
-            store = self.scope.store(placeholder(0, shape), partial)
+            store = self.scope.store(placeholder(shape), partial)
             for first, number, size in (span for span in spans if span[1]):
                 pieces = operand.slice(1, first * self.piece, number * size)
                 pieces = pieces.reshape(-1, number, size).transpose(*order, 2).reshape(-1, size)
                 place = store.slice(1, first, number).transpose(*order).reshape(-1, 1)
-                value = placeholder(replace(x, operand=pieces), place.shape) if size > 1 else pieces
+                value = placeholder(place.shape, replace(x, operand=pieces)) if size > 1 else pieces
                 stores.append(place.filled(value))
         self._add_step(stores)
 
-    def joined(self, expr: Expr) -> Expr:
+    def over_pieces(self, expr: Expr) -> Expr:
         """With each reduction taken over its pieces."""
-        placeholders = {x: self._joins[x.payload] for x in expr.placeholders()}
+        placeholders = {x: self._joins[x.name] for x in expr.placeholders()}
         return expr.replaced(
             {
                 x: node("placeholder", x.kind, x.shape, (), join, x.view)
@@ -142,8 +145,8 @@ class _Split:
         """`roots` with no reductions left: a step works out what they need for each row."""
         stores = []
         for x in (x for x in per_row(roots) if x not in self._known):
-            values = self.scope.fresh(DType.f32, self.count, 1)
-            stores.append(self.scope.store(self.joined(x).slice(1, 0, 1), values))
+            values = self.scope.temporary(DType.f32, self.count, 1)
+            stores.append(self.scope.store(self.over_pieces(x).slice(1, 0, 1), values))
             self._known[x] = self.scope.load(values).broadcast(x.shape)
         self._add_step(stores)
         return [root.replaced(self._known) for root in roots]

@@ -8,7 +8,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,11 +16,10 @@ import jax
 import numpy as np
 
 from jaxgraph.kernels.cpu.runtime import jit, scheduler
-from jaxgraph.kernels.cpu.target.host import Target
+from jaxgraph.kernels.cpu.target.description import Target
+from jaxgraph.kernels.step import CodeCache, uncached
 
 FFI_TARGET = "jaxgraph"
-ADDRESS = np.zeros(4, np.uint16)  # an operand of this shape and type stands for what it points to
-Emit = Callable[[str, Target], bytes]  # gives the object code for some LLVM text
 
 _lock = threading.RLock()
 _poisoners, _poisoners_lock = ctypes.c_int64(), threading.Lock()  # the handler reads the count
@@ -46,14 +45,14 @@ class Code:
     def __reduce__(self) -> tuple[object, ...]:
         return Code.of, (self.text, self.target, *self.entry)
 
-    def load(self, emit: Emit = jit.object_code) -> bool:
+    def load(self, cache: CodeCache = uncached) -> bool:
         """Compile it and enter it in the table. False if that was done before."""
         with _lock:
             if self.library is not None:
                 return False
             start = time.perf_counter()
-            library = jit.Library(emit(self.text, self.target), self.target)
-            table = _table(self.target, emit)
+            library = _library(self.text, self.target, cache)
+            table = _table(self.target, cache)
             slots = ((self.key + n) % len(table) for n in range(len(table)))
             # An interrupted load may have left a row with this key, and without its code.
             row = table[next(slot for slot in slots if table[slot][scheduler.KEY] in (0, self.key))]
@@ -71,6 +70,11 @@ class Code:
     ) -> Sequence[jax.Array]:
         self.load()
         return jax.ffi.ffi_call(FFI_TARGET, list(results))(*operands, key=np.int64(self.key))
+
+
+def _library(text: str, target: Target, cache: CodeCache) -> jit.Library:
+    code = cache((target.cpu, target.features, text), lambda: jit.object_code(text, target))
+    return jit.Library(code, target)
 
 
 def _keep_loaded() -> None:
@@ -99,19 +103,21 @@ def poisoning() -> Iterator[None]:
 @functools.cache
 def ffi_is_known() -> bool:
     """Whether this jaxlib lays out its call frames as the scheduler reads them."""
-    header = (Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text()
-    major, minor = (int(n) for n in re.findall(r"#define XLA_FFI_API_M\w+OR (\d+)", header))
-    return major == scheduler.FFI_VERSION[0] and minor >= scheduler.FFI_VERSION[1]
+    header = Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h"
+    text = header.read_text() if header.exists() else ""
+    version = [int(n) for n in re.findall(r"#define XLA_FFI_API_M\w+OR (\d+)", text)]
+    major, least_minor = scheduler.FFI_VERSION
+    return len(version) == 2 and version[0] == major and version[1] >= least_minor
 
 
 _tables: list["ctypes.Array[ctypes.Array[ctypes.c_int64]]"] = []
 
 
-def _table(target: Target, emit: Emit) -> "ctypes.Array[ctypes.Array[ctypes.c_int64]]":
+def _table(target: Target, cache: CodeCache) -> "ctypes.Array[ctypes.Array[ctypes.c_int64]]":
     """The table of loaded kernels. The first use registers the handler, for good."""
     if not _tables:
         table = (ctypes.c_int64 * scheduler.ENTRY_WORDS * scheduler.TABLE_SLOTS)()
-        library = jit.Library(emit(scheduler.scheduler_module(target), target), target)
+        library = _library(scheduler.scheduler_module(target.unit), target, cache)
         setup = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
         if setup(library.address("setup"))(table, ctypes.byref(_poisoners)):
             raise MemoryError("no thread-local key is left for the kernels' scratch")

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import llvmlite.binding as llvm
-from llvmlite.binding.newpassmanagers import NewPassManager
 
-from jaxgraph.kernels.cpu.target.host import Target
+from jaxgraph.kernels.cpu.target.description import Target
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
@@ -60,6 +59,13 @@ def _optimised(text: str, target: Target) -> Iterator[tuple[llvm.ModuleRef, llvm
         builder = llvm.create_pass_builder(machine, tuning)
         passes = builder.getModulePassManager()
         passes.run(module, builder)
-        NewPassManager._dispose(passes)  # llvmlite's own `close` leaks them, 60 kB each time
-        passes.detach()
+        _free(passes)
         yield module, machine
+
+
+def _free(passes: llvm.ModulePassManager) -> None:
+    """llvmlite's own `close` leaks them, 60 kB each time. Without its private way, they do leak."""
+    manager = getattr(llvm.newpassmanagers, "NewPassManager", None)
+    if dispose := getattr(manager, "_dispose", None):
+        dispose(passes)
+        passes.detach()

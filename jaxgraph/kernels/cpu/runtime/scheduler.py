@@ -4,8 +4,7 @@ Each worker starts on its own share of the tasks, so that neighbours meet in one
 takes from the others' shares. Positions count 8-byte words, as in XLA's `ffi/api/c_api.h`.
 """
 
-from jaxgraph.kernels.cpu.target.host import Target
-from jaxgraph.kernels.cpu.vector.ir import Index, IrFunction, IrValue, Variable, module
+from jaxgraph.kernels.cpu.vector.ir import Index, IrFunction, IrValue, Variable, VectorUnit, module
 
 FFI_VERSION = (0, 3)
 TABLE_SLOTS = 1 << 16
@@ -33,7 +32,7 @@ _HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
 _MESSAGE = "jaxgraph: a generated kernel is not loaded, or has no memory for its scratch"
 
 
-def scheduler_module(target: Target) -> str:
+def scheduler_module(unit: VectorUnit) -> str:
     """XLA calls `handler`. Call `setup` once before, with two addresses.
 
     One is the kernel table's, and one that of a word that turns poisoning on while it is not 0.
@@ -45,7 +44,7 @@ def scheduler_module(target: Target) -> str:
         "@poisoning = internal global ptr null\n"
         f'@message = private constant [{len(_MESSAGE) + 1} x i8] c"{_MESSAGE}\\00"'
     )
-    return module([part(target) for part in parts], preamble)
+    return module([part(unit) for part in parts], preamble)
 
 
 def _at(base: IrValue, word: Index) -> IrValue:
@@ -83,8 +82,8 @@ def _advise_huge_pages(memory: IrValue, size: IrValue) -> None:
         k.call("i32", "madvise", start, end - start, k.lift(_MADV_HUGEPAGE, "i32"))
 
 
-def _setup(target: Target) -> IrFunction:
-    k = IrFunction(target, "setup", ["ptr", "ptr"], "i32")
+def _setup(unit: VectorUnit) -> IrFunction:
+    k = IrFunction(unit, "setup", ["ptr", "ptr"], "i32")
     _set(IrValue(k, "ptr", "@kernels"), 0, k.parameters[0])
     _set(IrValue(k, "ptr", "@poisoning"), 0, k.parameters[1])
     k.declarations["free"] = "declare void @free(ptr)"
@@ -93,9 +92,9 @@ def _setup(target: Target) -> IrFunction:
     return k
 
 
-def _scratch(target: Target) -> IrFunction:
+def _scratch(unit: VectorUnit) -> IrFunction:
     """This thread's scratch, which grows at need and ends with the thread. Null without memory."""
-    k = IrFunction(target, "scratch", ["i64"], "ptr")
+    k = IrFunction(unit, "scratch", ["i64"], "ptr")
     size, key = k.parameters[0] + 8 * _LINE, _get(IrValue(k, "ptr", "@scratch_key"), 0)
     block = k.call("ptr", "pthread_getspecific", key)
     with k.when(block.differs(0)), k.when(_get(block, 0) >= size):
@@ -120,8 +119,8 @@ def _shed_scratch(job: IrValue, scratch: IrValue) -> None:
         k.call("i32", "pthread_setspecific", key, k.lift(0, "ptr"))
 
 
-def _drain(target: Target) -> IrFunction:
-    k = IrFunction(target, "drain", ["ptr", "ptr"])
+def _drain(unit: VectorUnit) -> IrFunction:
+    k = IrFunction(unit, "drain", ["ptr", "ptr"])
     job, scratch = k.parameters
     threads, tasks, me = _get(job, THREADS), _get(job, TASKS), _add(job, _JOINED, 1)
     done = Variable(k.lift(0))
@@ -134,22 +133,22 @@ def _drain(target: Target) -> IrFunction:
             function, buffers = (_get(job, word, type="ptr") for word in (TASK_FUNCTION, _BUFFERS))
             k.call("void", function, buffers, scratch, task)
             done.value += 1
-    k.call("void", "llvm.x86.sse.sfence")  # streaming stores obey no other fence
+    unit.store_fence(k)
     _add(job, _DONE, done.value)
     _shed_scratch(job, scratch)
     return k
 
 
-def _release(target: Target) -> IrFunction:
-    k = IrFunction(target, "release", ["ptr"])
+def _release(unit: VectorUnit) -> IrFunction:
+    k = IrFunction(unit, "release", ["ptr"])
     with k.when(_add(k.parameters[0], _REFERENCES, -1).equals(1)):
         k.call("void", "free", k.parameters[0])
     return k
 
 
-def _worker(target: Target) -> IrFunction:
+def _worker(unit: VectorUnit) -> IrFunction:
     """It may start after the call has returned: it then finds no task, and drops the job."""
-    k = IrFunction(target, "worker", ["ptr"])
+    k = IrFunction(unit, "worker", ["ptr"])
     (job,) = k.parameters
     scratch = k.call("ptr", "scratch", _get(job, SCRATCH_BYTES))
     with k.when(scratch.differs(0)):
@@ -158,9 +157,9 @@ def _worker(target: Target) -> IrFunction:
     return k
 
 
-def _poison(target: Target) -> IrFunction:
+def _poison(unit: VectorUnit) -> IrFunction:
     """Spoil the memory of one of XLA's buffers."""
-    k = IrFunction(target, "poison", ["ptr"])
+    k = IrFunction(unit, "poison", ["ptr"])
     (buffer,), elements = k.parameters, Variable(k.lift(1))
     for axis in k.range(_get(buffer, 4)):
         elements.value *= _get(buffer, 5, axis)
@@ -171,8 +170,8 @@ def _poison(target: Target) -> IrFunction:
     return k
 
 
-def _handler(target: Target) -> IrFunction:
-    k = IrFunction(target, "handler", ["ptr"], "ptr")
+def _handler(unit: VectorUnit) -> IrFunction:
+    k = IrFunction(unit, "handler", ["ptr"], "ptr")
     (frame,), success = k.parameters, k.lift(0, "ptr")
 
     def fail_if(condition: IrValue) -> None:
@@ -230,7 +229,7 @@ def _handler(target: Target) -> IrFunction:
     spins = Variable(k.lift(0))
     for loop in k.forever():
         loop.unless(k.emit("i64", f"load atomic i64, {_at(job, _DONE)} acquire, align 8") < tasks)
-        k.call("void", "llvm.x86.sse2.pause")
+        unit.spin_pause(k)
         spins.value += 1
         with k.when(spins.value > 4096):
             k.call("i32", "sched_yield")

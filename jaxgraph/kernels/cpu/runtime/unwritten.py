@@ -4,18 +4,16 @@ import functools
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxgraph.kernels.cpu.runtime.code import FFI_TARGET, Code, Emit, ffi_is_known
-from jaxgraph.kernels.cpu.target.host import Target, host
+from jaxgraph.kernels.cpu.runtime.code import FFI_TARGET, Code
+from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.vector.ir import IrFunction, module
+from jaxgraph.kernels.step import UNWRITTEN, CodeCache
 
-NAME = "unwritten"  # of its instruction. As an `ffi_call` it would renumber the real kernels'
-
-_primitive = Primitive(NAME)
+_primitive = Primitive(UNWRITTEN)  # as an `ffi_call` it would renumber the real kernels' calls
 _primitive.multiple_results = True
 _primitive.def_abstract_eval(lambda *_, key, types: types)
 mlir.register_lowering(
@@ -26,25 +24,21 @@ mlir.register_lowering(
 )
 
 
-def is_free() -> bool:
-    """Where there are no generated kernels, the arrays are filled with zeros instead."""
-    return host() is not None and ffi_is_known()
-
-
 def unwritten(
-    specs: Sequence[jax.ShapeDtypeStruct], emit: Emit, after: Sequence[jax.Array] = ()
+    target: Target,
+    specs: Sequence[jax.ShapeDtypeStruct],
+    cache: CodeCache,
+    after: Sequence[jax.Array],
 ) -> list[jax.Array]:
     """Arrays of any content, which come into being only `after` some others."""
-    if not (is_free() and (target := host())):
-        return [jnp.zeros(spec.shape, spec.dtype) for spec in specs]
     code = _idle_kernel(target)
-    code.load(emit)
+    code.load(cache)
     types = tuple(jax.core.ShapedArray(spec.shape, spec.dtype) for spec in specs)
     return list(_primitive.bind(*after, key=code.key, types=types))
 
 
 @functools.cache
 def _idle_kernel(target: Target) -> Code:
-    text = module([IrFunction(target, "task", ["ptr", "ptr", "i64"])])
+    text = module([IrFunction(target.unit, "task", ["ptr", "ptr", "i64"])])
     tasks, scratch_bytes, threads, result_bytes = 0, 0, 1, 0
     return Code.of(text, target, tasks, scratch_bytes, threads, result_bytes)

@@ -36,15 +36,10 @@ def to_memory(value: IrValue, dtype: DType, exact: bool = False) -> IrValue:
             return value
         case DType.f16:
             return value.cast("fptrunc", "half")
-        case DType.bf16 if k.target.has_bf16_dot and not exact:
-            rounded = k.call(value.like("bfloat"), "llvm.x86.avx512bf16.cvtneps2bf16.512", value)
-            return rounded.bitcast(value.like("i16"))
+        case DType.bf16 if exact:
+            return (value.bitcast(k.integers) >> 16).cast("trunc", "i16")
         case DType.bf16:
-            bits = value.bitcast(k.integers)
-            if not exact:
-                nearest = bits + 0x7FFF + (bits >> 16 & 1)
-                bits = k.select(value.differs(value), bits | 1 << 22, nearest)
-            return (bits >> 16).cast("trunc", "i16")
+            return (k.unit.to_bf16 or nearest_bf16)(value)
         case DType.f8_e5m2:
             return (to_memory(value, DType.f16).bitcast(value.like("i16")) >> 8).cast("trunc", "i8")
         case DType.f8_e4m3:
@@ -54,3 +49,11 @@ def to_memory(value: IrValue, dtype: DType, exact: bool = False) -> IrValue:
         case DType.boolean:
             return value.cast("zext", "i8")
     return value.cast("trunc", f"i{dtype.bits}")
+
+
+def nearest_bf16(value: IrValue) -> IrValue:
+    bits = value.bitcast(value.k.integers)
+    nearest = bits + 0x7FFF + (bits >> 16 & 1)
+    return (value.k.select(value.differs(value), bits | 1 << 22, nearest) >> 16).cast(
+        "trunc", "i16"
+    )

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias, overload
 
 import numpy as np
-
-from jaxgraph.kernels.cpu.target.host import Target
 
 Index: TypeAlias = "IrValue | int"
 Operand: TypeAlias = "IrValue | int | float"
@@ -131,6 +129,40 @@ class IrValue:
         return self.compare("ne", "une", other)
 
 
+@dataclass(frozen=True)
+class Instruction:
+    """One that only some CPUs have, and a twin in plain IR that gives the same on any CPU."""
+
+    native: Callable[..., IrValue]
+    twin: Callable[..., IrValue]
+
+    def __call__(self, first: IrValue, *others: IrValue) -> IrValue:
+        return (self.twin if first.k.unit.is_emulated else self.native)(first, *others)
+
+
+@dataclass(frozen=True)
+class VectorUnit:
+    """What vector code needs of a CPU, beyond the instructions that LLVM has for all."""
+
+    lanes: int  # 32-bit elements in a vector
+    registers: int
+    attributes: str  # of LLVM functions
+    # x as a power and the fraction that is left over, so that 2^x = scale(2^fraction, power).
+    split_power: Callable[[IrValue], tuple[IrValue, IrValue]]
+    scale: Callable[[IrValue, IrValue], IrValue]  # x · 2^power, for powers up to ±252
+    # Each lane takes the float that its pick names, among up to `permute_sources` vectors.
+    permute: Callable[..., IrValue]
+    permute_sources: int
+    # A ragged tail: lanes outside the mask touch no memory, and load as zero.
+    load_tail: Callable[[IrValue, IrValue, str], IrValue]  # address, mask, type
+    store_tail: Callable[[IrValue, IrValue, IrValue], object]  # address, mask, value
+    store_fence: Callable[[IrFunction], object]  # which streaming stores obey
+    spin_pause: Callable[[IrFunction], object]
+    to_bf16: Instruction | None = None  # a vector of f32 as one of 16 bits
+    pair_to_bf16: Instruction | None = None  # two of them as one vector of words
+    is_emulated: bool = False  # whether each `Instruction` is written as its twin
+
+
 class Variable:
     """A value that changes in loops and branches. LLVM keeps it in a register."""
 
@@ -151,9 +183,13 @@ class Variable:
 class IrFunction:
     """One LLVM function under construction."""
 
-    def __init__(self, target: Target, name: str, parameters: Sequence[str], result: str = "void"):
-        self.target, self.lanes, self.name, self._result = target, target.lanes, name, result
-        self.floats, self.integers = f"<{target.lanes} x float>", f"<{target.lanes} x i32>"
+    def __init__(
+        self, unit: VectorUnit, name: str, parameters: Sequence[str], result: str = "void"
+    ) -> None:
+        self.unit, self.lanes, self.name, self._result = unit, unit.lanes, name, result
+        self.floats, self.integers = f"<{unit.lanes} x float>", f"<{unit.lanes} x i32>"
+        self.zeros = self.lift(0.0, self.floats)
+        self._open_loops = 0
         self.declarations: dict[str, str] = {}
         self._entry: list[str] = []
         self._body: list[str] = []
@@ -161,10 +197,11 @@ class IrFunction:
         self.parameters = [IrValue(self, type, f"%p{n}") for n, type in enumerate(parameters)]
 
     def text(self) -> str:
-        width = f'"min-legal-vector-width"="{32 * self.lanes}"'
+        assert not self._open_loops, "Python left a run-time loop early, so it has no end"
         head = f"define {self._result} @{self.name}({', '.join(map(str, self.parameters))})"
         end = "ret void" if self._result == "void" else "unreachable"
-        return "\n".join([f"{head} nounwind {width} {{", *self._entry, *self._body, end, "}"])
+        opening = f"{head} nounwind {self.unit.attributes} {{"
+        return "\n".join([opening, *self._entry, *self._body, end, "}"])
 
     def emit(self, type: str, instruction: str, at_entry: bool = False) -> IrValue:
         value = IrValue(self, type, f"%v{next(self._numbers)}")
@@ -178,8 +215,8 @@ class IrFunction:
         if isinstance(callee, str):
             types = ", ".join(argument.type for argument in arguments)
             self.declarations[callee] = f"declare {result} @{callee}({types})"
-        destination = f"@{callee}" if isinstance(callee, str) else callee.name
-        instruction = f"call {result} {destination}({', '.join(map(str, arguments))})"
+        function = f"@{callee}" if isinstance(callee, str) else callee.name
+        instruction = f"call {result} {function}({', '.join(map(str, arguments))})"
         if result != "void":
             return self.emit(result, instruction)
         self.do(instruction)
@@ -263,7 +300,9 @@ class IrFunction:
         """A loop that its body leaves, as in `for loop in k.forever(): loop.unless(more)`."""
         head, after = self._label(), self._label()
         self.do(f"br label %{head}\n{head}:")
+        self._open_loops += 1
         yield Exit(self, after)
+        self._open_loops -= 1
         self.do(f"br label %{head}\n{after}:")
 
     def range(self, start: Index, stop: Index | None = None, step: int = 1) -> Iterator[Index]:
@@ -324,23 +363,6 @@ def mangled(value: IrValue) -> str:
         value.element, value.element
     )
     return f"v{value.lanes}{element}" if value.lanes else element
-
-
-def ceil_div(x: int, y: int) -> int:
-    return -(-x // y)
-
-
-def round_up(x: int, multiple: int) -> int:
-    return ceil_div(x, multiple) * multiple
-
-
-def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
-    """Row-major coordinates. The outermost one is not wrapped."""
-    coordinates: list[Index] = []
-    for size in reversed(shape[1:]):
-        coordinates.append(index % size if size > 1 else 0)
-        index = index // size if size > 1 else index
-    return [index, *reversed(coordinates)] if shape else []
 
 
 def _literal(number: float, element: str) -> str:

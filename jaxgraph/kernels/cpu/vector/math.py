@@ -81,24 +81,19 @@ def across(x: IrValue, combine: Callable[[IrValue, IrValue], IrValue]) -> IrValu
 
 
 def exp2(x: IrValue) -> IrValue:
-    k = x.k
-    if k.lanes == 16:  # `reduce` is x - floor(x), and `scalef` floors; both know the infinities
-        fraction = _avx512("reduce", x, k.lift(9, "i32"))
-        return _avx512("scalef", polynomial(fraction, _EXP2), x)
-    x = at_most(at_least(x, -160.0), 160.0)
-    whole = k.intrinsic("floor", x)
-    return _scaled(polynomial(x - whole, _EXP2), whole)
+    power, fraction = x.k.unit.split_power(x)
+    return x.k.unit.scale(polynomial(fraction, _EXP2), power)
 
 
 def exp(x: IrValue) -> IrValue:
     power, rest = _split_by_ln2(x)
-    return _scaled(polynomial(rest, (1.0, 1.0, *_EXPM1)), power)
+    return x.k.unit.scale(polynomial(rest, (1.0, 1.0, *_EXPM1)), power)
 
 
 def expm1(x: IrValue) -> IrValue:
     power, rest = _split_by_ln2(x)
     small = fma(rest * rest, polynomial(rest, _EXPM1), rest)
-    return x.k.select(power.equals(0.0), small, _scaled(small + 1.0, power) - 1.0)
+    return x.k.select(power.equals(0.0), small, x.k.unit.scale(small + 1.0, power) - 1.0)
 
 
 def log(x: IrValue) -> IrValue:
@@ -168,18 +163,15 @@ def _split_by_ln2(x: IrValue) -> tuple[IrValue, IrValue]:
     return power, fma(power, -_LN2_LOW, fma(power, -_LN2_HIGH, x))
 
 
-def _scaled(x: IrValue, power: IrValue) -> IrValue:
-    """x · 2^power, for whole powers up to ±252."""
-    k = x.k
-    if k.lanes == 16:
-        return _avx512("scalef", x, power)
-    whole = k.call(k.integers, "llvm.x86.avx.cvtt.ps2dq.256", power)
-    half = whole.binary("ashr", 1)
-    first, second = (((part + 127) << 23).bitcast(k.floats) for part in (half, whole - half))
+def split_power(x: IrValue) -> tuple[IrValue, IrValue]:
+    """A whole number and a fraction. Past 160, 2^x is 0 or infinite in any case."""
+    x = at_most(at_least(x, -160.0), 160.0)
+    whole = x.k.intrinsic("floor", x)
+    return whole, x - whole
+
+
+def times_power_of_two(x: IrValue, power: IrValue) -> IrValue:
+    """For integers up to ±252, as two factors that f32 can hold."""
+    half = power.binary("ashr", 1)
+    first, second = (((part + 127) << 23).bitcast(x.type) for part in (half, power - half))
     return x * first * second
-
-
-def _avx512(name: str, x: IrValue, operand: IrValue) -> IrValue:
-    every_lane, current_rounding = x.k.lift(-1, "i16"), x.k.lift(4, "i32")
-    intrinsic = f"llvm.x86.avx512.mask.{name}.ps.512"
-    return x.k.call(x.type, intrinsic, x, operand, x, every_lane, current_rounding)

@@ -1,4 +1,4 @@
-"""Vector loads and stores. In registers every float is f32 and every integer is 32 bits wide."""
+"""Vector loads and stores, of any element type."""
 
 from __future__ import annotations
 
@@ -88,10 +88,7 @@ class Pointer:
             if self.dtype.bits < 32:  # LLVM 22 writes 4 bytes where it sees a mask of one such lane
                 hidden = f'call i64 asm "", "=r,0"({k.lift(count)}) nounwind memory(none)'
                 count = k.emit("i64", hidden)
-            name = f"llvm.masked.store.{mangled(raw)}.p0"
-            k.call(
-                "void", name, raw, self.address(), k.lift(1, "i32"), k.mask(count) & ~k.mask(first)
-            )
+            k.unit.store_tail(self.address(), k.mask(count) & ~k.mask(first), raw)
         elif streaming:
             size = raw.lanes * self.dtype.bits // 8
             misalignment = self.address().cast("ptrtoint", "i64") % size
@@ -139,10 +136,8 @@ class Pointer:
         k, type = self.base.k, f"<{lanes} x {self._element}>"
         if count is None:
             return k.emit(type, f"load {type}, {self.address()}{self._tag}")
-        blank = IrValue(k, type, "zeroinitializer")
-        name = f"llvm.masked.load.{mangled(blank)}.p0"
         live = k.mask(count, lanes) & ~k.mask(first, lanes)
-        return k.call(type, name, self.address(), k.lift(1, "i32"), live, blank)
+        return k.unit.load_tail(self.address(), live, type)
 
     def _addresses(self, offsets: IrValue) -> IrValue:
         instruction = f"getelementptr {self._element}, {self.base}, {offsets}"
@@ -153,3 +148,14 @@ def _nibbles(bytes_: IrValue, offsets: IrValue, dtype: DType) -> IrValue:
     """From each byte, the half that the parity of its offset names: the low one first."""
     top = bytes_.cast("zext", "i32") << (28 - ((offsets & 1) << 2))
     return top.binary("ashr" if dtype == DType.s4 else "lshr", 28)
+
+
+def masked_load(address: IrValue, mask: IrValue, type: str) -> IrValue:
+    k, blank = address.k, IrValue(address.k, type, "zeroinitializer")
+    name = f"llvm.masked.load.{mangled(blank)}.p0"
+    return k.call(type, name, address, k.lift(1, "i32"), mask, blank)
+
+
+def masked_store(address: IrValue, mask: IrValue, value: IrValue) -> None:
+    name = f"llvm.masked.store.{mangled(value)}.p0"
+    address.k.call("void", name, value, address, address.k.lift(1, "i32"), mask)

@@ -18,14 +18,8 @@ def transposed(k: IrFunction, vectors: Sequence[IrValue]) -> list[IrValue]:
 def picked(vectors: Sequence[IrValue], picks: IrValue) -> IrValue:
     """Each lane takes the float that its pick names, counting through all of `vectors`."""
     k, result = picks.k, vectors[0]
-    step = 2 if k.lanes == 16 else 1  # vectors that one instruction picks from
-    for n in range(0, len(vectors), step):
-        first, *second = vectors[n : n + step]
-        if second:
-            part = k.call(k.floats, "llvm.x86.avx512.vpermi2var.ps.512", first, picks, *second)
-        else:
-            name = "avx512.permvar.sf.512" if k.lanes == 16 else "avx2.permps"
-            part = k.call(k.floats, f"llvm.x86.{name}", first, picks)
+    for n in range(0, len(vectors), k.unit.permute_sources):
+        part = k.unit.permute(picks, *vectors[n : n + k.unit.permute_sources])
         result = k.select(picks >= n * k.lanes, part, result) if n else part
     return result
 
@@ -48,3 +42,11 @@ def _swap_blocks(
 ) -> tuple[IrValue, IrValue]:
     picks = [lane + (k.lanes - size) * bool(lane & size) for lane in range(k.lanes)]
     return k.shuffle(upper, lower, picks), k.shuffle(upper, lower, [pick + size for pick in picks])
+
+
+def joined(vectors: Sequence[IrValue]) -> IrValue:
+    """A power of two of vectors, end to end."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [x.k.shuffle(x, y, range(2 * x.lanes)) for x, y in pairs]
+    return vectors[0]

@@ -1,0 +1,20 @@
+"""The backend for each kind of device. One that is not used is not imported."""
+
+from typing import Any
+
+from jaxgraph.kernels.backend import Backend
+
+
+def backend_for(device: Any, use_kernels: bool = True, winograd: bool | str = True) -> Backend:
+    """Without `use_kernels`, it offers only what XLA's own code needs to be right and fast."""
+    if is_gpu(device):
+        from jaxgraph.kernels.gpu.backend import GpuBackend
+
+        return GpuBackend(device, use_kernels)
+    from jaxgraph.kernels.cpu.backend import CpuBackend
+
+    return CpuBackend(use_kernels, winograd)
+
+
+def is_gpu(device: Any) -> bool:
+    return bool(device.platform == "gpu")

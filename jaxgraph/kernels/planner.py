@@ -1,0 +1,137 @@
+"""Choose among a backend's candidates, and have the chosen ones write their steps."""
+
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from jaxgraph.graph import Graph, Op, Order
+from jaxgraph.kernels.backend import Backend
+from jaxgraph.kernels.candidate import XLA, Candidate, Choice, Declined, Loser
+from jaxgraph.kernels.scope import Scope
+from jaxgraph.kernels.step import Step
+from jaxgraph.ops import traits_of
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One backend's part of a graph."""
+
+    graph: Graph
+    ops: Sequence[Op]  # that it must compute
+    on_constants: Collection[int]  # ids of further ops that its steps may take in
+    orders: Mapping[int, Order]
+    constants: Collection[int]
+    barriers: Collection[int]  # tensors that must reach memory
+
+
+@dataclass
+class Selection:
+    steps: list[Step] = field(default_factory=list)
+    orders: dict[int, Order] = field(default_factory=dict)  # of temporaries, and of some constants
+    choices: dict[int, Choice] = field(default_factory=dict)  # by the id of each anchor
+    covered: set[int] = field(default_factory=set)  # ids of the ops that the steps compute
+
+    def add(self, other: "Selection") -> None:
+        self.steps += other.steps
+        self.orders |= other.orders
+        self.choices |= other.choices
+        self.covered |= other.covered
+
+    @property
+    def declined(self) -> dict[int, str]:
+        """By op id, why each anchor that is left to XLA is."""
+        reasons = {
+            op_id: dict.fromkeys(loser.reason for loser in choice.losers if loser.how == "declined")
+            for op_id, choice in self.choices.items()
+            if choice.winner == XLA and op_id not in self.covered
+        }
+        return {op_id: "; ".join(each) for op_id, each in reasons.items() if each}
+
+
+def select(backend: Backend, problem: Problem) -> Selection:
+    planner = _Planner(problem)
+    for op in backend.anchors(planner.scope, problem.ops):
+        if planner.scope.is_free(op):
+            planner.choose(op, backend.candidates(planner.new_offer(), op))
+    return planner.selection
+
+
+def _rank(candidate: Candidate) -> tuple[bool, int, float]:
+    """One that keeps more products' results out of memory comes first, and then the cheapest."""
+    products = sum(traits_of(op).product for op in candidate.ops)
+    return bool(candidate.drawback), -products, candidate.cost
+
+
+def _why_it_lost(loser: Candidate, winner: Candidate) -> str:
+    if loser.drawback:
+        return loser.drawback
+    if _rank(loser)[1] != _rank(winner)[1]:
+        return f"{winner.name} fuses more products"
+    return f"it is predicted to take {loser.cost / winner.cost:.2f} times as long as {winner.name}"
+
+
+class _Planner:
+    def __init__(self, problem: Problem) -> None:
+        graph, orders = problem.graph, problem.orders
+        self.selection, self._orders = Selection(), dict(orders)
+        self._taken: set[int] = set()
+        self._wanted = {t.id for t in graph.outputs}
+        self._lowest_id = min(0, *orders)
+        self.scope = Scope(
+            graph,
+            positions={op.id: n for n, op in enumerate(graph.ops)},
+            op_ids={*problem.on_constants, *(op.id for op in problem.ops)},
+            orders=self._orders,
+            constants=problem.constants,
+            barriers=problem.barriers,
+            taken=self._taken,
+            covered=self.selection.covered,
+            wanted=self._wanted,
+            temporary_ids=iter(()),
+        )
+
+    def new_offer(self) -> Scope:
+        return replace(self.scope, temporary_ids=itertools.count(self._lowest_id - 1, -1))
+
+    def choose(self, anchor: Op, offered: Iterable[Candidate | Loser]) -> None:
+        offered = list(offered)
+        losers = [each for each in offered if isinstance(each, Loser)]
+        ranked = sorted((each for each in offered if isinstance(each, Candidate)), key=_rank)
+        for n, candidate in enumerate(ranked):
+            try:
+                steps = candidate.emit()
+                self._require_place(candidate, steps)
+            except Declined as reason:
+                losers.append(Loser(candidate.name, str(reason), "declined"))
+                continue
+            losers += [
+                Loser(x.name, _why_it_lost(x, candidate), "outranked") for x in ranked[n + 1 :]
+            ]
+            self.selection.choices[anchor.id] = Choice(candidate.name, tuple(losers))
+            self._claim(candidate, steps)
+            return
+
+    def _require_place(self, candidate: Candidate, steps: Sequence[Step]) -> None:
+        """The steps run in the place of the last op that they cover."""
+        graph, positions = self.scope.graph, self.scope.positions
+        end = max((positions[op.id] for op in candidate.ops), default=-1)
+        written = (t for step in steps for t in step.outputs)
+        if any(positions[op.id] <= end for t in written for op in graph.consumers.get(t.id, ())):
+            raise Declined("one of its statistics is needed before its last op")
+        own = {op.id for op in candidate.ops} - candidate.repeated
+        writers = (graph.producers.get(t.id) for step in steps for t in step.inputs)
+        if any(op and op.id in own for op in writers):
+            raise Declined("one of its operands depends on its own result")
+
+    def _claim(self, candidate: Candidate, steps: Sequence[Step]) -> None:
+        scope, op_ids = self.scope, {op.id for op in candidate.ops}
+        written = (t for step in steps for t in step.outputs)
+        orders = {t.id: t.order for t in written if t.id not in scope.graph.tensors}
+        for tensor_id, order in candidate.orders.items():  # any other lies as its writer leaves it
+            if tensor_id in scope.constants and tensor_id not in scope.barriers:
+                orders[tensor_id] = order
+        self.selection.add(Selection(list(steps), orders, covered=op_ids))
+        self._orders |= orders
+        self._lowest_id = min([self._lowest_id, *orders])
+        self._taken |= op_ids - candidate.repeated
+        self._wanted.update(t.id for step in steps for t in step.inputs)

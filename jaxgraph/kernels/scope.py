@@ -1,0 +1,50 @@
+"""What a matcher may ask about the graph. It can change none of it."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
+
+from jaxgraph.graph import DType, Graph, Op, Order, Tensor, dense_strides
+
+
+@dataclass(frozen=True)
+class Scope:
+    graph: Graph
+    positions: Mapping[int, int]  # of the ops in the graph, by id
+    op_ids: Container[int]  # of the ops that this backend may compute
+    orders: Mapping[int, Order]
+    constants: Container[int]
+    barriers: Container[int]  # tensors that must reach memory
+    # What the planner has chosen so far.
+    taken: Container[int]  # ops that no further candidate may cover
+    covered: Container[int]  # those, and the cheap ones that candidates repeat
+    wanted: Container[int]  # the graph's outputs, and the tensors that chosen steps read
+    temporary_ids: Iterator[int]  # of this offer alone
+
+    def temporary(self, dtype: DType, *shape: int, order: Order = ()) -> Tensor:
+        """A tensor that passes between two steps and is no part of the graph."""
+        return Tensor(next(self.temporary_ids), dtype, shape, dense_strides(shape, order))
+
+    def order(self, tensor: Tensor) -> Order:
+        return self.orders.get(tensor.id, tensor.order)
+
+    def is_free(self, op: Op) -> bool:
+        return op.id in self.op_ids and op.id not in self.taken
+
+    def is_needed(self, op: Op) -> bool:
+        """Whether anything reads a result of `op` from memory."""
+        readers = (reader for t in op.outputs for reader in self.graph.consumers[t.id])
+        return any(t.id in self.wanted for t in op.outputs) or any(
+            reader.id not in self.covered for reader in readers
+        )
+
+    def must_write(self, tensor_id: int) -> bool:
+        """Whether the tensor has to reach memory, even if a kernel covers all of its readers."""
+        return tensor_id in self.barriers or tensor_id in self.wanted
+
+    def only_reader(self, tensor: Tensor) -> Op | None:
+        """The one op that needs `tensor`, if it may be fused with the op that writes it."""
+        readers = self.graph.consumers[tensor.id]
+        is_private = not self.must_write(tensor.id) and len(readers) == 1
+        return readers[0] if is_private and self.is_free(readers[0]) else None

@@ -1,0 +1,109 @@
+"""Each target instruction against its twin, and what it takes to add a micro-kernel."""
+
+import re
+from pathlib import Path
+
+import layers
+import numpy as np
+import pytest
+from kernel_harness import assert_kernel, bare_kernel, needs_kernels, planning_for, run_tasks
+
+import jaxgraph.kernels
+from jaxgraph.graph import DType
+from jaxgraph.kernels.cpu.expr.nodes import Table
+from jaxgraph.kernels.cpu.target import x86
+from jaxgraph.kernels.cpu.target.host import host
+from jaxgraph.kernels.cpu.target.microkernel import MicroKernel
+from jaxgraph.kernels.cpu.vector.ir import Instruction
+
+pytestmark = needs_kernels
+SIZE = 1024
+# The target that has each instruction, and its operands.
+INSTRUCTIONS = {
+    "VPDPBUSD": ("zen5", "words words words"),
+    "VDPBF16PS": ("zen5", "whole pairs pairs"),
+    "ADD_PAIR": ("zen3", "floats floats floats floats floats"),
+    "VCVTNEPS2BF16": ("zen5", "special"),
+    "VCVTNE2PS2BF16": ("zen5", "special special"),
+    "VPERMPS": ("zen5", "words floats floats"),
+    "VREDUCEPS": ("zen5", "special"),
+    "VSCALEFPS": ("zen5", "mantissas powers"),
+    "VCVTTPS2DQ": ("zen3", "special"),
+}
+
+
+def operand(kind, rng):
+    floats = rng.standard_normal(SIZE, np.float32)
+    edges = [0.0, -0.0, np.inf, -np.inf, np.nan, 3e38, -1e-9, 1.00390625, 2.0**31]
+    return {
+        "words": rng.integers(-(2**31), 2**31, SIZE, np.int32),
+        "floats": floats,
+        # Sums of these are exact, so the order in which a CPU adds them does not show.
+        "whole": np.rint(floats * 1000),
+        "pairs": rng.integers(-100, 100, 2 * SIZE).astype(DType.bf16.numpy).view(np.int32),
+        "special": np.float32([*edges, *floats[len(edges) :] * 300]),
+        "mantissas": 1 + rng.random(SIZE, np.float32),
+        "powers": np.float32([np.inf, -np.inf, np.nan, 500, -500, *floats[5:].clip(-3, 3) * 40]),
+    }[kind]
+
+
+def result_bits(instruction, operands):
+    k, result = bare_kernel(SIZE, DType.s32)
+    k.tasks(1, cycles=1)
+    tables = [Table(DType.f32 if x.dtype == "f4" else DType.s32, x.tobytes()) for x in operands]
+    for at in k.range(0, SIZE, k.lanes):
+        value = instruction(*((k.buffer(table) + at).load() for table in tables))
+        bits = value.cast("zext", "i32") if value.element == "i16" else value.bitcast(k.integers)
+        (k.buffer(result) + at).store(bits)
+    values = np.zeros(SIZE, np.int32)
+    run_tasks(k.finish([], "test").code, [values], np.zeros(1024, np.uint8), [0])
+    return values
+
+
+def test_every_instruction_is_compared():
+    assert {name for name, x in vars(x86).items() if isinstance(x, Instruction)} == {*INSTRUCTIONS}
+
+
+@pytest.mark.parametrize("name", INSTRUCTIONS)
+def test_a_twin_gives_the_bits_of_its_instruction(name):
+    (cpu, kinds), rng = INSTRUCTIONS[name], np.random.default_rng(0)
+    if not host().has_instructions_of(x86.described(cpu)):
+        pytest.skip("this CPU has only the twin, which the tests of kernels run")
+    instruction, operands = getattr(x86, name), [operand(kind, rng) for kind in kinds.split()]
+    with planning_for(cpu):
+        native, twin = (result_bits(x, operands) for x in (instruction.native, instruction.twin))
+    np.testing.assert_array_equal(twin, native)
+
+
+def test_an_emulated_kernel_has_no_instruction_of_its_target():
+    with planning_for("zen5 emulated"):
+        for graph in (layers.attention(1, 2, 40, 40, 32, "bf16"), layers.linear_int8(20, 64, 64)):
+            steps = jaxgraph.compile(graph).executable().plan.steps
+            texts = [step.code.text for step in steps if step.code]
+            assert texts and not any("llvm.x86" in text for text in texts)
+
+
+def test_one_file_knows_x86():
+    files = Path(jaxgraph.kernels.__file__).parent.rglob("*.py")
+    knowing = [
+        x.name for x in files if re.search(r"llvm\.x86|avx|lanes == (8|16)|znver", x.read_text())
+    ]
+    assert knowing == ["x86.py"]
+
+
+def add_widened_bytes(total, left, right):
+    for shift in (16, 0):
+        total += (left << shift).binary("ashr", 16) * (right << shift).binary("ashr", 16)
+    return total
+
+
+@pytest.mark.parametrize("lhs", [DType.u8, DType.s8])
+def test_a_new_record_is_all_that_a_micro_kernel_takes(lhs):
+    """Bytes widened to 16 bits, as a CPU without a dot product for bytes would multiply them."""
+    zen3 = x86.described("zen3")
+    new = MicroKernel(
+        "int16", lhs, DType.s8, 2, add_widened_bytes, zen3.f32.shapes, zen3.f32.cycles
+    )
+    with planning_for("zen3", microkernels=(new, *zen3.microkernels)):
+        assert_kernel(layers.linear_int8(21, 67, 45), "matmul_int16")
+        assert_kernel(layers.conv_int8(2, 9, 13, 21, 3), "conv_int16")
