@@ -200,7 +200,7 @@ def _vreduceps(x: IrValue) -> IrValue:
 def _vreduceps_twin(x: IrValue) -> IrValue:
     """Rounding down makes the fraction of a whole number -0."""
     fraction = fn.at_most(-x.k.intrinsic("floor", x).binary("fsub", x), 1 - 2**-24)
-    return x.k.select(fn.absolute(x).equals(math.inf), 0.0, fraction)
+    return x.k.select(fn.absolute(x) < math.inf, fraction, x.k.select(x.differs(x), x, 0.0))
 
 
 def _vscalefps_twin(x: IrValue, power: IrValue) -> IrValue:
