@@ -44,7 +44,7 @@ import layers
 
 from jaxgraph import reference
 from jaxgraph.compiler import Options, Program
-from jaxgraph.compiler.options import find_device
+from jaxgraph.compiler.devices import find_device
 from jaxgraph.driver.environment import environment
 from jaxgraph.driver.explain.reading import describe_fusion
 from jaxgraph.driver.explain.roofline import measure_rooflines, product_type

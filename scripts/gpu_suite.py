@@ -15,7 +15,7 @@ from pathlib import Path
 
 import compare_peers
 
-from jaxgraph.compiler.options import find_device
+from jaxgraph.compiler.devices import find_device
 from jaxgraph.driver.environment import own_process
 from jaxgraph.graph import GraphError
 

@@ -21,7 +21,7 @@ import layers
 import single_ops
 
 from jaxgraph.compiler import Options
-from jaxgraph.compiler.plan import make_plan
+from jaxgraph.compiler.planning.plan import make_plan
 from jaxgraph.graph import Graph
 from jaxgraph.kernels.cpu import backend
 from jaxgraph.kernels.cpu.target import x86

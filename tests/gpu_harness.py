@@ -6,9 +6,10 @@ import jax
 import pytest
 from jax.experimental import topologies
 
-from jaxgraph.compiler import Options, plan
-from jaxgraph.compiler.artefacts import compile_lowered
-from jaxgraph.compiler.partition import make_partitions
+from jaxgraph.compiler import Options
+from jaxgraph.compiler.partitions.grouping import make_partitions
+from jaxgraph.compiler.planning import plan
+from jaxgraph.compiler.xla import compile_lowered
 from jaxgraph.frontend import infer, load, shipped_cases
 from jaxgraph.kernels import backends
 from jaxgraph.kernels.gpu.scope import GpuScope

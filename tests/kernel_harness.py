@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from jaxgraph.compiler import Options, compile
-from jaxgraph.compiler.plan import make_plan, trace
+from jaxgraph.compiler.planning.plan import make_plan
+from jaxgraph.compiler.planning.tracing import trace
 from jaxgraph.driver.check import check
 from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.graph import DType, Graph, Tensor

@@ -1,13 +1,13 @@
 """From a graph to executables. Emits events and prints nothing."""
 
-from jaxgraph.compiler.batched import BatchedProgram
-from jaxgraph.compiler.bound import Bound
 from jaxgraph.compiler.buffers import aligned_empty
 from jaxgraph.compiler.entry import compile
-from jaxgraph.compiler.executable import Executable
+from jaxgraph.compiler.execution.bound import Bound
+from jaxgraph.compiler.execution.executable import Executable
 from jaxgraph.compiler.options import Options
-from jaxgraph.compiler.partition import Partition
-from jaxgraph.compiler.program import CacheInfo, Program
+from jaxgraph.compiler.partitions.partition import Partition
+from jaxgraph.compiler.programs.batched import BatchedProgram
+from jaxgraph.compiler.programs.program import CacheInfo, Program
 from jaxgraph.compiler.pure import to_jax
 
 __all__ = [

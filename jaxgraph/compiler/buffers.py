@@ -16,7 +16,7 @@ from jax._src.interpreters import pxla
 from jaxlib import _jax
 from numpy.typing import DTypeLike, NDArray
 
-from jaxgraph.compiler.options import Device
+from jaxgraph.compiler.devices import Device
 from jaxgraph.graph import Shape
 from jaxgraph.kernels.step import ADDRESS
 

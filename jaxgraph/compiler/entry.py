@@ -4,9 +4,9 @@ from collections.abc import Collection
 from typing import Any
 
 from jaxgraph.compiler.arguments import Arguments
-from jaxgraph.compiler.batched import BatchedProgram
 from jaxgraph.compiler.options import Options
-from jaxgraph.compiler.program import Program
+from jaxgraph.compiler.programs.batched import BatchedProgram
+from jaxgraph.compiler.programs.program import Program
 from jaxgraph.graph import Graph, GraphError
 
 

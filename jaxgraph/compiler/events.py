@@ -1,16 +1,12 @@
 """What the compiler tells those who listen."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-if TYPE_CHECKING:
-    from jaxgraph.compiler.executable import Executable
-    from jaxgraph.compiler.partition import Partition
-    from jaxgraph.compiler.transfers import Transfer
+from jaxgraph.compiler.partitions.partition import Partition
+from jaxgraph.compiler.partitions.transfers import Transfer
 
 
 @dataclass(frozen=True)
@@ -26,22 +22,15 @@ Listener = Callable[[Event], None]
 
 # While there is a listener, every partition is awaited and timed.
 listeners: list[Listener] = []
-# These see each new executable before XLA compiles it, and slow no run.
-watchers: list[Callable[[Executable], None]] = []
-
-
-def is_observed() -> bool:
-    return bool(listeners or watchers)
-
-
-def announce(executable: Executable) -> None:
-    for watcher in tuple(watchers):
-        watcher(executable)
 
 
 def emit(event: Event) -> None:
     for listener in tuple(listeners):
         listener(event)
+
+
+def emit_compile(partition: Partition) -> None:
+    emit(Event("compile", partition, partition.planning_ms + partition.compile_ms))
 
 
 @contextmanager

@@ -6,12 +6,8 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from jaxgraph.kernels.step import SCOPE
-
-if TYPE_CHECKING:
-    from jaxgraph.compiler.partition import Partition
 
 # These only name or regroup buffers.
 FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all"}
@@ -96,11 +92,6 @@ class Instruction:
 
 
 Computations = Mapping[str, Sequence[Instruction]]
-
-
-def kernels(partition: Partition) -> tuple[Kernel, ...]:
-    """The launches of one run of `partition` under `bind`, in the order of its schedule."""
-    return read_kernels(partition.hlo_text())
 
 
 def read_kernels(hlo: str) -> tuple[Kernel, ...]:

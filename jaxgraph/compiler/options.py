@@ -1,19 +1,13 @@
 """What a user may choose about a compile."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
-import jax
-
-from jaxgraph.compiler import events
-from jaxgraph.compiler.disk import NO_CACHE, DiskCache, user_cache
+from jaxgraph.compiler.cache.disk import NO_CACHE, DiskCache, user_cache
 from jaxgraph.frontend.plugins import Plugin
 from jaxgraph.frontend.rules import Rule
 from jaxgraph.graph import Graph, GraphError
-
-Device = Any  # jax.Device, which has no static type
 
 
 @dataclass(frozen=True)
@@ -50,8 +44,7 @@ class Options:
 
     @property
     def disk(self) -> DiskCache:
-        """Listeners are told compile times, which must be true ones."""
-        return user_cache() if self.disk_cache and not events.listeners else NO_CACHE
+        return user_cache() if self.disk_cache else NO_CACHE
 
     def validate(self, graph: Graph) -> None:
         """Refuse cuts and placements that name nothing in `graph`."""
@@ -64,30 +57,3 @@ class Options:
                 )
         if unknown := self.place.keys() - {op.id for op in graph.ops}:
             raise GraphError(f"cannot place op {min(unknown)}: no such op", source=graph.source)
-
-
-def engine_name(device: Device) -> str:
-    """Such as `cpu:1`: the name under which `find_device` finds it."""
-    return f"{device.platform}:{jax.local_devices(backend=device.platform).index(device)}"
-
-
-def find_device(engine: str) -> Device:
-    """The device that `cpu`, `gpu` or either with `:N` names. Never a stand-in for it."""
-    if not (match := re.fullmatch(r"(cpu|gpu)(?::([0-9]{1,9}))?", engine)):
-        raise GraphError(f"unknown engine {engine!r}", hint="use cpu, gpu, cpu:N or gpu:N")
-    platform, index = match[1], int(match[2] or 0)
-    try:
-        devices = jax.local_devices(backend=platform)
-    except RuntimeError:
-        raise GraphError(
-            f"engine {engine} is not available: JAX finds no {platform.upper()}",
-            hint="a GPU needs its driver and `pip install 'jaxgraph[cuda]'`; or use engine cpu",
-        ) from None
-    if index >= len(devices):
-        more = "; JAX_NUM_CPU_DEVICES=N makes more" if platform == "cpu" else ""
-        raise GraphError(
-            f"engine {engine} is not available: JAX finds {len(devices)} {platform.upper()} "
-            "device(s)",
-            hint=f"devices count from 0{more}",
-        )
-    return devices[index]

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from jaxgraph.compiler import forks
 from jaxgraph.compiler.arguments import Arguments, Results, accept, at_shapes, output_names, renamed
-from jaxgraph.compiler.plan import trace, xla_steps
+from jaxgraph.compiler.planning.tracing import trace
+from jaxgraph.compiler.planning.xla_steps import xla_steps
 from jaxgraph.graph import Graph, Tensor
 from jaxgraph.ops import storage
 from jaxgraph.passes.context import Context

@@ -1,21 +1,27 @@
 """The one error that users see."""
 
-from __future__ import annotations
-
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from jaxgraph.graph.model import Op
+
+class BlamedOp(Protocol):
+    """What a message shows of an `Op`."""
+
+    @property
+    def id(self) -> int: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def inputs(self) -> Sequence[Any]: ...
 
 
 class GraphError(Exception):
     """A refusal of a user's graph or input: where, why, and what to do about it."""
 
     def __init__(
-        self, cause: str, *, hint: str = "", op: Op | None = None, source: str = ""
+        self, cause: str, *, hint: str = "", op: BlamedOp | None = None, source: str = ""
     ) -> None:
         super().__init__(cause)
         self.cause, self.hint, self.op, self.source = cause, hint, op, source
@@ -31,7 +37,7 @@ class GraphError(Exception):
 
 
 @contextmanager
-def blame(*, op: Op | None = None, source: str = "") -> Iterator[None]:
+def blame(*, op: BlamedOp | None = None, source: str = "") -> Iterator[None]:
     """Name the op or file in any `GraphError` that passes through without one."""
     try:
         yield

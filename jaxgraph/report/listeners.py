@@ -4,6 +4,7 @@ import os
 import threading
 
 from jaxgraph.compiler import events
+from jaxgraph.compiler.execution import watching
 from jaxgraph.report.dumps import Dumper
 from jaxgraph.report.verbose import VerbosePrinter
 
@@ -22,6 +23,6 @@ def listen_as_environment_asks() -> None:
         printer, dumper = VerbosePrinter(verbose, timestamps == "1"), Dumper(dump)
         others = [each for each in events.listeners if not isinstance(each, VerbosePrinter)]
         events.listeners[:] = [*others, printer] if printer.kinds else others
-        watchers = [each for each in events.watchers if not isinstance(each, Dumper)]
-        events.watchers[:] = [*watchers, dumper] if dumper.modes else watchers
+        watchers = [each for each in watching.watchers if not isinstance(each, Dumper)]
+        watching.watchers[:] = [*watchers, dumper] if dumper.modes else watchers
         _applied = verbose, timestamps, dump

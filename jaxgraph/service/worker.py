@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 from jaxgraph.compiler import Options
-from jaxgraph.compiler.options import find_device
+from jaxgraph.compiler.devices import find_device
 from jaxgraph.frontend.plugins import Plugin
 from jaxgraph.graph import GraphError
 from jaxgraph.graph.errors import blame

@@ -9,7 +9,7 @@ from layer import WEIGHTS, assert_close, assert_dense, dense, noise, xla_compile
 
 import jaxgraph
 from jaxgraph import Builder, GraphError, reference
-from jaxgraph.compiler.batched import bucket_sizes
+from jaxgraph.compiler.programs.batched import bucket_sizes
 from jaxgraph.frontend import shipped_cases
 from jaxgraph.frontend.batching import Batching, likely_batched
 from jaxgraph.ops import OPS
@@ -57,7 +57,7 @@ def convolutional():
     [(transformer, {}), (convolutional, {"winograd": "always"}), (transformer, {"kernels": "xla"})],
 )
 def test_poisoned_padding_never_reaches_a_live_row(build, options, monkeypatch):
-    monkeypatch.setattr("jaxgraph.compiler.batched.bucket_sizes", lambda limit: [limit])
+    monkeypatch.setattr("jaxgraph.compiler.programs.batched.bucket_sizes", lambda limit: [limit])
     graph = build()
     constants = {"w": noise(*graph.find("w").shape) / 16}
     program = jaxgraph.compile(graph, constants, max_batch=5, **options)

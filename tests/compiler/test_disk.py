@@ -13,8 +13,7 @@ from layer import WEIGHTS, assert_close, assert_dense, dense, noise, xla_compile
 
 import jaxgraph
 from jaxgraph import Builder, GraphError, Pat
-from jaxgraph.compiler import hlo
-from jaxgraph.compiler.disk import DiskCache, user_cache
+from jaxgraph.compiler.cache.disk import DiskCache, user_cache
 from jaxgraph.kernels.cpu.target.host import host
 
 X = noise(4, 8)
@@ -42,7 +41,7 @@ def test_the_library_writes_nothing_unless_asked(folder):
 def test_another_process_compiles_nothing(folder, tmp_path):
     jaxgraph.save(dense(67), tmp_path / "g.json")
     script = (
-        "import sys; from jaxgraph import cli; from jaxgraph.compiler.disk import user_cache;"
+        "import sys; from jaxgraph import cli; from jaxgraph.compiler.cache.disk import user_cache;"
         "cli.main(['run', 'g.json', '--random', '-o', sys.argv[1]]);"
         "print(user_cache().hits, user_cache().misses)"
     )
@@ -103,7 +102,7 @@ def test_a_hit_keeps_this_graphs_op_ids(folder):
         document = jaxgraph.graph.serialize.to_dict(b.build())
         document["graph"][0]["id"] = op_id
         program = jaxgraph.compile(jaxgraph.load(document), disk_cache=True)
-        assert [k.op_ids for k in hlo.kernels(program.executable().partitions[0])] == [(op_id,)]
+        assert [k.op_ids for k in program.executable().partitions[0].kernels()] == [(op_id,)]
     assert user_cache().hits
 
 

@@ -39,14 +39,14 @@ def test_xla_fuses_an_elementwise_chain_into_one_launch():
     b = Builder()
     b.op("Tanh", abs(b.input("x", [64])))
     (partition,) = compile(b.build(), kernels="xla").executable().partitions
-    assert [(kernel.impl, kernel.op_ids) for kernel in hlo.kernels(partition)] == [("xla", (0, 1))]
+    assert [(kernel.impl, kernel.op_ids) for kernel in partition.kernels()] == [("xla", (0, 1))]
 
 
 def test_every_step_that_has_a_kernel_of_its_own_shows_under_its_name():
     (partition,) = compile(small_layer()).executable().partitions
-    launched = {kernel.impl for kernel in hlo.kernels(partition)}
+    launched = {kernel.impl for kernel in partition.kernels()}
     assert launched | {"xla"} == {step.impl for step in partition.steps} | {"xla"}
-    assert {i for kernel in hlo.kernels(partition) for i in kernel.op_ids} == {0, 1, 2}
+    assert {i for kernel in partition.kernels() for i in kernel.op_ids} == {0, 1, 2}
 
 
 def test_repeated_layers_compile_once_and_keep_their_own_op_ids():
@@ -57,7 +57,7 @@ def test_repeated_layers_compile_once_and_keep_their_own_op_ids():
     program = compile(b.build(), policy="debug")
     with xla_compiles() as compiles:
         partitions = program.executable().partitions
-        assert [hlo.kernels(each)[0].op_ids for each in partitions] == [(0,), (1,), (2,), (3,)]
+        assert [each.kernels()[0].op_ids for each in partitions] == [(0,), (1,), (2,), (3,)]
     assert len(compiles) == 2
     assert_close(program({0: x})[y.id], np.where(x > 0, x, x / 32))
 

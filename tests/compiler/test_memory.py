@@ -13,7 +13,8 @@ from layer import WEIGHTS, assert_close, assert_dense, dense, noise
 
 import jaxgraph
 from jaxgraph import Builder
-from jaxgraph.compiler import aligned_empty, buffers, hlo, workspace
+from jaxgraph.compiler import aligned_empty, buffers, hlo
+from jaxgraph.compiler.partitions import workspace
 from jaxgraph.driver.timing import Budget, measure
 from jaxgraph.driver.timing.rounds import page_fault_notes
 from jaxgraph.graph import DType
@@ -256,7 +257,7 @@ def test_a_workspace_changes_no_kernel_and_no_value(options, monkeypatch):
     for partition in partitions:
         assert partition.bound.memory_analysis().temp_size_in_bytes < SIZE
         *kernels, last = hlo.read_kernels(partition.bound.as_text())
-        assert {k.name for k in kernels} == {k.name for k in hlo.kernels(partition)}
+        assert {k.name for k in kernels} == {k.name for k in partition.kernels()}
         assert last.bytes_written == sum(partition.workspace_sizes)
     bound(), bound.poison()
     assert_close(bound.outputs()["y"], expected, 1e-3)

@@ -14,7 +14,8 @@ from layer import BIAS, WEIGHTS, W, assert_close, assert_dense, dense, noise, xl
 
 import jaxgraph
 from jaxgraph import Builder, GraphError
-from jaxgraph.compiler import events, partition
+from jaxgraph.compiler import events
+from jaxgraph.compiler.partitions import grouping
 from jaxgraph.graph import UNKNOWN, serialize
 
 
@@ -186,7 +187,7 @@ def test_reprs_are_short_and_name_things():
 
 
 def test_a_long_chain_is_split_by_its_kernels_and_not_by_its_ops(monkeypatch):
-    monkeypatch.setattr(partition, "MAX_LAUNCHES", 4)
+    monkeypatch.setattr(grouping, "MAX_LAUNCHES", 4)
     b = Builder()
     y = x = b.input("x", [4, 8])
     for _ in range(10):

@@ -14,7 +14,7 @@ from gpu_harness import replace_cudnn, require_gpu, route_on_cpu
 from numpy.testing import assert_allclose
 
 from jaxgraph import compiler, reference
-from jaxgraph.compiler.plan import make_plan
+from jaxgraph.compiler.planning.plan import make_plan
 from jaxgraph.driver.check import check
 from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.frontend import Builder

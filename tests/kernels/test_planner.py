@@ -6,7 +6,7 @@ from kernel_harness import assert_kernel, needs_kernels, planning_for
 
 import jaxgraph
 from jaxgraph.compiler import Options
-from jaxgraph.compiler.plan import make_plan
+from jaxgraph.compiler.planning.plan import make_plan
 from jaxgraph.frontend import Builder
 from jaxgraph.kernels.candidate import Declined
 from jaxgraph.kernels.cpu.kernel import KernelBuilder

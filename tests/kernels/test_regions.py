@@ -9,7 +9,7 @@ from kernel_harness import assert_kernel, compiled, implementations, needs_kerne
 
 from jaxgraph import reference
 from jaxgraph.compiler import Options, compile
-from jaxgraph.compiler.plan import make_plan
+from jaxgraph.compiler.planning.plan import make_plan
 from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.frontend import Builder
 from jaxgraph.graph.topology import connect

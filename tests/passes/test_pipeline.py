@@ -9,7 +9,7 @@ import pytest
 import jaxgraph
 from jaxgraph import Builder, GraphError, Pat, rewrite
 from jaxgraph.compiler import Options, events
-from jaxgraph.compiler.extensions import optimized
+from jaxgraph.compiler.planning.extensions import optimized
 from jaxgraph.driver.explain.info import describe
 from jaxgraph.graph import Origin, serialize
 from jaxgraph.passes.context import Context

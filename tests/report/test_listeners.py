@@ -8,7 +8,7 @@ from command import small_layer
 
 import jaxgraph
 from jaxgraph.cli import main
-from jaxgraph.compiler import events
+from jaxgraph.compiler.execution import watching
 from jaxgraph.report.listeners import listen_as_environment_asks
 
 
@@ -18,7 +18,7 @@ def environment(tmp_path):
         patch.chdir(tmp_path)
         yield patch
     listen_as_environment_asks()
-    assert not events.is_observed()
+    assert not watching.is_observed()
 
 
 def run_twice(graph, **options):

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxgraph.compiler import Options
 from jaxgraph.compiler.arguments import Arguments
-from jaxgraph.compiler.options import find_device
+from jaxgraph.compiler.devices import find_device
 from jaxgraph.driver.bench import variants
 from jaxgraph.driver.benchdnn.conv.problem import ConvProblem
 from jaxgraph.driver.cases import Case, Settings

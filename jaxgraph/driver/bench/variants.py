@@ -10,7 +10,8 @@ from functools import cache
 import numpy as np
 
 from jaxgraph.compiler import Bound, Options, events
-from jaxgraph.compiler.extensions import implemented, rewritten
+from jaxgraph.compiler.execution import watching
+from jaxgraph.compiler.planning.extensions import implemented, rewritten
 from jaxgraph.driver.cases import Settings
 from jaxgraph.driver.check.checker import VARIANTS
 from jaxgraph.driver.explain.info import describe, implementation
@@ -32,7 +33,7 @@ def compile_all(
     """The fused program, and for `bench` the two baselines. Each is described in `result`."""
     if settings.timed:
         settings = settings.without_disk_cache()
-    if settings.timed and not events.is_observed():
+    if settings.timed and not watching.is_observed():
         _empty_chain(1, settings.options.engine)  # XLA's start-up is no case's compile time
     with _recording_events(settings, result):
         fused = _first_permitted(graph, arrays, settings, result)
@@ -99,7 +100,7 @@ def run_once(contenders: Mapping[str, Contender], settings: Settings, result: Ca
 
 def dispatch_ms(partitions: int, engine: str) -> float | None:
     """What it costs to launch so many partitions and wait, with nothing for them to do."""
-    if events.is_observed() or not partitions:
+    if watching.is_observed() or not partitions:
         return None
     length = min(partitions, _LONGEST_PROBE)
     timing = measure({"chain": _empty_chain(length, engine)}, _PROBE_BUDGET)["chain"]

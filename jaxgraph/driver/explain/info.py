@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from jaxgraph.compiler import Partition
+from jaxgraph.compiler.devices import engine_name
 from jaxgraph.compiler.events import Event
-from jaxgraph.compiler.options import engine_name
-from jaxgraph.compiler.transfers import Transfer
+from jaxgraph.compiler.partitions.transfers import Transfer
 from jaxgraph.graph import FpMath, Graph, Op, Tensor, dense_strides
 from jaxgraph.ops import flops, traits_of
 

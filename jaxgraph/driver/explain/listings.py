@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxgraph.compiler import Executable, Partition
-from jaxgraph.compiler.partition import XLA_OPTIONS
+from jaxgraph.compiler.xla import XLA_OPTIONS
 from jaxgraph.graph import GraphError
 from jaxgraph.kernels.step import GeneratedCode
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from jaxgraph.compiler import Executable, Partition, hlo
-from jaxgraph.compiler.options import engine_name
-from jaxgraph.compiler.plan import Plan
+from jaxgraph.compiler.devices import engine_name
+from jaxgraph.compiler.planning.plan import Plan
 from jaxgraph.driver.explain.dataflow import Dataflow, Launch, Ref, Write
 from jaxgraph.driver.explain.fusion import Buffer, Fusion, KernelInfo, Part, Transfer
 from jaxgraph.driver.explain.labels import restore_labels

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxgraph.compiler import Options
-from jaxgraph.compiler.options import find_device
+from jaxgraph.compiler.devices import find_device
 from jaxgraph.driver.explain.fusion import Fusion, KernelInfo
 from jaxgraph.driver.timing import Budget, measure
 from jaxgraph.driver.timing.contender import Contender

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxgraph.compiler import Bound, Options, Program, events, hlo
+from jaxgraph.compiler import Bound, Options, Program, events
 from jaxgraph.graph import Graph
 from jaxgraph.reference import Array
 
@@ -29,7 +29,7 @@ class Contender:
 
     @property
     def kernel_count(self) -> int:
-        return sum(len(hlo.kernels(partition)) for partition in self.bound.executable.partitions)
+        return sum(len(partition.kernels()) for partition in self.bound.executable.partitions)
 
     def run_poisoned(self) -> None:
         """Run once, so that an element that is never stored cannot look right."""

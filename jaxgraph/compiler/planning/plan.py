@@ -1,22 +1,22 @@
 """Choose an implementation for every op, at one set of shapes."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-import jax
-
-from jaxgraph.compiler import artefacts
-from jaxgraph.compiler.disk import NO_CACHE
-from jaxgraph.compiler.extensions import implemented
-from jaxgraph.compiler.layout import memory_orders
-from jaxgraph.compiler.options import Device, Options, find_device
-from jaxgraph.graph import FpMath, Graph, Op, Order
+from jaxgraph.compiler.cache import artefacts
+from jaxgraph.compiler.cache.disk import NO_CACHE
+from jaxgraph.compiler.devices import Device, find_device
+from jaxgraph.compiler.options import Options
+from jaxgraph.compiler.planning.extensions import implemented
+from jaxgraph.compiler.planning.layout import memory_orders
+from jaxgraph.compiler.planning.tracing import needed
+from jaxgraph.compiler.planning.xla_steps import xla_steps
+from jaxgraph.graph import Graph, Op, Order
 from jaxgraph.kernels.backends import backend_for, is_gpu
 from jaxgraph.kernels.candidate import Choice
 from jaxgraph.kernels.planner import Problem, Selection
 from jaxgraph.kernels.step import Step
-from jaxgraph.ops import lower_op, traits_of
-from jaxgraph.ops.numerics import isolate_product
+from jaxgraph.ops import traits_of
 from jaxgraph.passes.folding import Folding, fold_constants
 
 
@@ -91,42 +91,3 @@ def _in_order(graph: Graph, generated: Sequence[Step]) -> list[Step]:
             following = positions[step.ops[-1].id]
         ranks[step] = following
     return sorted([*plain, *generated], key=ranks.__getitem__)
-
-
-def xla_steps(graph: Graph) -> list[Step]:
-    """One for each op."""
-    reduced: set[int] = set()  # tensors that a reduction reads, with no product in between
-    steps = []
-    for op in reversed(graph.ops):
-        traits, is_reduced = traits_of(op), any(t.id in reduced for t in op.outputs)
-        may_multiply = traits.form in ("product", "unknown")
-        steps.append(_xla_step(op, graph.fpmath, isolate=may_multiply and is_reduced))
-        if traits.may_reduce or (is_reduced and not traits.product):
-            reduced.update(t.id for t in op.inputs)
-    return steps[::-1]
-
-
-def _xla_step(op: Op, fpmath: FpMath, isolate: bool) -> Step:
-    def lower(*operands: jax.Array) -> Sequence[jax.Array]:
-        results = lower_op(op, operands, fpmath)
-        return list(map(isolate_product, results)) if isolate else results
-
-    return Step((op,), op.inputs, op.outputs, lower, key=repr(op))
-
-
-def needed(steps: Sequence[Step], wanted: Iterable[int]) -> list[Step]:
-    """The steps on which the wanted tensors depend, in their order."""
-    missing, kept = set(wanted), []
-    for step in reversed(steps):
-        if any(t.id in missing for t in step.outputs):
-            missing.update(t.id for t in step.inputs)
-            kept.append(step)
-    return kept[::-1]
-
-
-def trace(steps: Iterable[Step], values: dict[int, jax.Array]) -> None:
-    """Apply `steps` in turn, adding their results to `values`."""
-    for step in steps:
-        with jax.named_scope(step.scope):
-            results = step.lower(*(values[t.id] for t in step.inputs))
-        values.update(zip((t.id for t in step.outputs), results, strict=True))

@@ -1,20 +1,25 @@
 """A graph compiled at one signature, and a plain call of it."""
 
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 
-from jaxgraph.compiler import artefacts, buffers, events, traces
+from jaxgraph.compiler import buffers, events, traces
 from jaxgraph.compiler.arguments import Results
-from jaxgraph.compiler.constants import Constants
-from jaxgraph.compiler.extensions import optimized
-from jaxgraph.compiler.options import Options, find_device
-from jaxgraph.compiler.partition import Partition, make_partitions
-from jaxgraph.compiler.plan import make_plan
-from jaxgraph.compiler.transfers import Copies, deliver, find_transfers, moved
+from jaxgraph.compiler.cache import artefacts
+from jaxgraph.compiler.devices import find_device
+from jaxgraph.compiler.execution.constants import Constants
+from jaxgraph.compiler.execution.schedule import PartitionCall, finish, run_schedule
+from jaxgraph.compiler.options import Options
+from jaxgraph.compiler.partitions.grouping import make_partitions
+from jaxgraph.compiler.partitions.partition import Partition
+from jaxgraph.compiler.partitions.transfers import Copies, find_transfers, moved
+from jaxgraph.compiler.planning.extensions import optimized
+from jaxgraph.compiler.planning.plan import make_plan
 from jaxgraph.graph import DType, Graph
 from jaxgraph.ops import storage
 
@@ -23,6 +28,8 @@ _CODE_BYTES_PER_STEP = 256 << 10  # an estimate, for the cache's bound
 
 class Executable:
     def __init__(self, graph: Graph, constants: Constants, options: Options, declared: bool):
+        if events.listeners:  # they are told compile times, which must be true ones
+            options = replace(options, disk_cache=False)
         start, disk = time.perf_counter(), options.disk
         traces.note_signature()
         graph, options = optimized(graph, constants.given, options)
@@ -47,7 +54,7 @@ class Executable:
         self._generated = any(step.code for step in self.plan.steps)
         self._output_ids = [t.id for t in graph.outputs]
         self._wide = [t for t in graph.outputs if t.dtype == DType.s64]
-        self._runs = self._schedule()
+        self._schedule: list[PartitionCall] = []  # of a plain call
         self._prepare_buffers(constants.given)
         in_one = len(self.partitions) == 1 and self.partitions[0].outputs == graph.outputs
         special = self.placed or self._wide or self._staged_ids or self._recyclers
@@ -55,6 +62,7 @@ class Executable:
         planning_ms = (time.perf_counter() - start) * 1e3 + shared_ms
         for partition in self.partitions:
             partition.planning_ms = planning_ms * len(partition.steps) / len(self.plan.steps)
+            partition.on_compile = events.emit_compile
 
     @property
     def compile_ms(self) -> float:
@@ -63,51 +71,34 @@ class Executable:
 
     def prepare(self, bound: bool) -> None:
         """Have XLA compile all that `Bound`, or else `run`, will need."""
-        for partition in self.partitions:
-            _ = partition.bound if bound else partition.plain()
-            if partition.recycled and not bound:
-                self._recyclers[partition].prepare()
+        if bound:
+            for partition in self.partitions:
+                _ = partition.bound
+        elif not self._schedule:
+            self._schedule = self._plain_schedule()
 
-    def run(self, values: dict[int, Any], borrowed: bool) -> Results:
-        """Run once. `values` holds the inputs, and is used up.
+    def run(self, values: dict[Any, Any], borrowed: bool) -> Results:
+        """Run once, after `prepare`. `values` holds the inputs, and is used up.
 
         If some are `borrowed` host memory, which their owner may change next, this waits.
         """
+        waits = borrowed or self._generated  # a kernel may be evicted as soon as we return
         if self._is_simple and not events.listeners:  # a tiny graph notices each step below
-            partition, resident, input_ids, output_ids, _ = self._runs[0]
-            values |= resident
-            results = partition.plain()(*map(values.__getitem__, input_ids))
-            if borrowed or self._generated:
-                _finish(results)
+            _, compiled, constants, input_ids, output_ids, _, _ = self._schedule[0]
+            values |= constants
+            results = compiled(*map(values.__getitem__, input_ids))
+            if waits:
+                finish(results)
             return dict(zip(output_ids, results))  # noqa: B905
         staged = self._stage(values) if borrowed and self._staged_ids else {}
         addresses = {i: buffers.Address(values[i]) for i in self._addressed}
         values |= {i: address.operand() for i, address in addresses.items()}
-        self._run_partitions(values, borrowed)
+        copies: Copies | None = {} if self.placed or events.listeners else None
+        run_schedule(self._schedule, values, self.transfers, copies, waits)
         for address in addresses.values():
             address.release()
         self._staging.give_back(staged)
         return self.hand_over(values)
-
-    def _run_partitions(self, values: dict[int, Any], borrowed: bool) -> None:
-        copies: Copies = {}
-        for partition, resident, input_ids, output_ids, spent in self._runs:
-            values |= resident
-            operands = [values[i] for i in input_ids]
-            recycler = self._recyclers.get(partition)
-            spare = recycler.take() if recycler else []
-            if self.placed or events.listeners:
-                operands = deliver(partition, operands, self.transfers, copies)
-                results = run_observed(partition, partition.plain(), operands + spare)
-            else:
-                results = partition.plain()(*operands, *spare)
-            if borrowed or self._generated or spare:  # a kernel may be evicted as soon as we return
-                _finish(results)
-            if recycler:
-                results = recycler.lend(results)
-            values.update(zip(output_ids, results))  # noqa: B905
-            for tensor_id in spent:
-                del values[tensor_id]
 
     def hand_over(self, values: Mapping[int, jax.Array]) -> Results:
         outputs = {i: values[i] for i in self._output_ids}
@@ -115,18 +106,20 @@ class Executable:
             outputs[tensor.id] = storage.from_storage(outputs[tensor.id], tensor.dtype)
         return outputs
 
-    def _schedule(
-        self,
-    ) -> list[tuple[Partition, dict[int, jax.Array], list[int], list[int], list[int]]]:
-        """Each partition with its constants, and the ids that it reads, writes and reads last."""
+    def _plain_schedule(self) -> list[PartitionCall]:
         last_reader = {t.id: p for p in self.partitions for t in p.inputs}
         kept = set(self._output_ids)
-        runs = []
+        schedule = []
         for partition, resident in zip(self.partitions, self.resident, strict=True):
-            reads = [t.id for t in partition.inputs]
+            reads, writes = [t.id for t in partition.inputs], [t.id for t in partition.outputs]
             spent = [i for i in reads if last_reader[i] is partition and i not in kept]
-            runs.append((partition, resident, reads, [t.id for t in partition.outputs], spent))
-        return runs
+            compiled, recycler = partition.plain(), self._recyclers.get(partition)
+            if recycler:
+                recycler.prepare()
+            schedule.append(
+                PartitionCall(partition, compiled, resident, reads, writes, spent, recycler)
+            )
+        return schedule
 
     def _prepare_buffers(self, constant_ids: Mapping[int, Any]) -> None:
         graph, on_cpu = self.graph, self.device.platform == "cpu" and not self.placed
@@ -168,24 +161,3 @@ class Executable:
                 copy[...] = array
                 values[tensor_id] = staged[tensor_id] = copy
         return staged
-
-
-def _finish(results: Sequence[jax.Array]) -> None:
-    """Wait, even through an interrupt: the caller may go on to drop the code that is running."""
-    try:
-        results[0].block_until_ready()
-    except BaseException:
-        results[0].block_until_ready()
-        raise
-
-
-def run_observed(
-    partition: Partition, compiled: jax.stages.Compiled, operands: Sequence[jax.Array]
-) -> list[jax.Array]:
-    """The slow road, on which listeners are told the partition's time."""
-    start = time.perf_counter()
-    results: list[jax.Array] = compiled(*operands)
-    if events.listeners:
-        _finish(results)
-        events.emit(events.Event("exec", partition, (time.perf_counter() - start) * 1e3))
-    return results

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgraph.compiler import events, forks, pickling
+from jaxgraph.compiler import events, forks
 from jaxgraph.compiler.arguments import (
     Arguments,
     Results,
@@ -19,11 +19,14 @@ from jaxgraph.compiler.arguments import (
     output_names,
     renamed,
 )
-from jaxgraph.compiler.bound import Bound
 from jaxgraph.compiler.buffers import private_copy
-from jaxgraph.compiler.constants import Constants
-from jaxgraph.compiler.executable import Executable
-from jaxgraph.compiler.options import Options, find_device
+from jaxgraph.compiler.devices import find_device
+from jaxgraph.compiler.execution import watching
+from jaxgraph.compiler.execution.bound import Bound
+from jaxgraph.compiler.execution.constants import Constants
+from jaxgraph.compiler.execution.executable import Executable
+from jaxgraph.compiler.options import Options
+from jaxgraph.compiler.programs import pickling
 from jaxgraph.graph import Graph, GraphError, Shape, Tensor
 from jaxgraph.ops import storage
 
@@ -198,7 +201,7 @@ class Program:
         """Compile outside the program's lock, so that other signatures keep running."""
         declared = bound and self._permuted
         executable = Executable(self._graph_at(shapes), self._constants, self.options, declared)
-        events.announce(executable)
+        watching.announce(executable)
         executable.prepare(bound)
         with self._lock:
             self._cache[key] = executable

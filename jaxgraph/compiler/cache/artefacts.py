@@ -9,8 +9,9 @@ import cloudpickle
 import jax
 from jax.experimental import serialize_executable
 
-from jaxgraph.compiler.disk import DiskCache, source_digest
-from jaxgraph.compiler.options import Device
+from jaxgraph.compiler.cache.disk import DiskCache, source_digest
+from jaxgraph.compiler.devices import Device
+from jaxgraph.compiler.xla import compile_lowered
 from jaxgraph.kernels.backend import Backend
 from jaxgraph.kernels.planner import Problem, Selection, select
 from jaxgraph.kernels.step import Step
@@ -68,18 +69,6 @@ def xla_executable(
 def is_self_contained(stablehlo: str) -> bool:
     """Callbacks are not, nor is it where newer JAX passes closed-over arrays as arguments."""
     return not re.search(r"jax\.const|python_\w*callback", stablehlo)
-
-
-def compile_lowered(
-    lowered: jax.stages.Lowered, device: Device, options: dict[str, Any] | None
-) -> jax.stages.Compiled:
-    try:
-        return lowered.compile(options)
-    except jax.errors.JaxRuntimeError:
-        if device.platform != "gpu":
-            raise
-    # XLA fuses some products with a broadcast that it then cannot tile. cuBLAS takes any product.
-    return lowered.compile((options or {}) | {"xla_gpu_enable_triton_gemm": False})
 
 
 def _taking_4_bits(compiled: jax.stages.Compiled) -> jax.stages.Compiled:

@@ -1,13 +1,10 @@
-"""Group a plan's steps into partitions, each one XLA executable."""
-
-from __future__ import annotations
+"""Steps that make one XLA executable, and the forms in which it is compiled."""
 
 import itertools
 import re
 import threading
 import time
 import zlib
-from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -16,25 +13,20 @@ import jax
 import numpy as np
 from jax.sharding import make_single_device_sharding
 
-from jaxgraph.compiler import artefacts, events, workspace
-from jaxgraph.compiler.disk import NO_CACHE, DiskCache
-from jaxgraph.compiler.options import Device, Options
-from jaxgraph.compiler.plan import Plan, trace
+from jaxgraph.compiler import hlo
+from jaxgraph.compiler.cache import artefacts
+from jaxgraph.compiler.cache.disk import NO_CACHE, DiskCache
+from jaxgraph.compiler.devices import Device
+from jaxgraph.compiler.partitions import workspace
+from jaxgraph.compiler.planning.tracing import trace
+from jaxgraph.compiler.xla import XLA_OPTIONS
 from jaxgraph.graph import FpMath, Op, Order, Tensor
 from jaxgraph.kernels.backends import backend_for
 from jaxgraph.kernels.orders import to_logical, to_physical
 from jaxgraph.kernels.step import ADDRESS, SCOPE, Step
-from jaxgraph.ops import storage, traits_of
+from jaxgraph.ops import storage
 
-XLA_OPTIONS: Mapping[str, dict[str, bool | int]] = {
-    "cpu": {
-        "xla_cpu_enable_fast_min_max": False,  # those swallow NaN
-        # At 512 bits, the LLVM of older jaxlibs aborts the process on some transposing loops.
-        "xla_cpu_prefer_vector_width": 512 if jax.__version_info__ >= (0, 12) else 256,
-    },
-}
 Originals = dict[Hashable, tuple[jax.stages.Compiled, list[str]]]  # each with its steps' scopes
-MAX_LAUNCHES = 1024  # XLA compares all pairs of an executable's kernels
 _ids = itertools.count(100_000)
 
 
@@ -56,6 +48,7 @@ class Partition:
     compile_ms: float = 0.0  # in XLA
     addressed: frozenset[int] = frozenset()  # inputs that a plain call passes by their addresses
     recycled: bool = False  # whether a plain call passes buffers for the outputs
+    on_compile: "Callable[[Partition], None] | None" = field(default=None, repr=False)
     _forms: dict[tuple[bool, bool], jax.stages.Compiled] = field(default_factory=dict, repr=False)
     _bound: tuple[jax.stages.Compiled, tuple[int, ...]] | None = field(default=None, repr=False)
     _renamed: dict[str, str] = field(default_factory=dict, repr=False)  # the original's scopes
@@ -151,13 +144,18 @@ class Partition:
                     start = time.perf_counter()
                     self._forms[key] = self._compile(*key)
                     self.compile_ms = (time.perf_counter() - start) * 1e3
-                    events.emit(events.Event("compile", self, self.planning_ms + self.compile_ms))
+                    if self.on_compile:
+                        self.on_compile(self)
         return self._forms[key]
 
     def hlo_text(self) -> str:
         """The optimised HLO of `compiled`, under this partition's own op ids."""
         text = self.compiled.as_text() or ""
         return SCOPE.sub(lambda scope: self._renamed.get(scope[0], scope[0]), text)
+
+    def kernels(self) -> tuple[hlo.Kernel, ...]:
+        """The launches of one run under `bind`, in the order of its schedule."""
+        return hlo.read_kernels(self.hlo_text())
 
     @property
     def _scopes(self) -> list[str]:
@@ -185,57 +183,3 @@ class Partition:
         if reuse and not by_address and not spare_bytes:
             self._renamed = dict(zip(scopes, self._scopes, strict=True))
         return compiled
-
-
-def make_partitions(plan: Plan, options: Options) -> tuple[Partition, ...]:
-    def device(step: Step) -> Device:
-        return plan.devices[step.ops[-1].id]  # earlier ops may only unpack constants
-
-    def parted(writer: Step, tensor: Tensor, reader: Step) -> bool:
-        return tensor.id in options.cuts or device(writer) != device(reader)
-
-    if options.policy == "debug":
-        numbers = {op.id: n for n, op in enumerate(plan.graph.ops)}
-        stages = {step: numbers[step.ops[-1].id] for step in plan.steps}
-    else:
-        stages = _stages(plan.steps, parted)
-    groups: dict[tuple[int, Device, int], list[Step]] = defaultdict(list)
-    launches = Counter[Hashable]()
-    for step in sorted(plan.steps, key=stages.__getitem__):
-        stage = stages[step], device(step)
-        groups[*stage, launches[stage] // MAX_LAUNCHES].append(step)
-        launches[stage] += _is_a_launch(step)
-
-    partitions, wanted = [], {t.id for t in plan.graph.outputs}
-    for (_, place, _), steps in reversed(groups.items()):
-        made = {t.id: t for step in steps for t in step.outputs}
-        inputs = {t.id: t for step in steps for t in step.inputs if t.id not in made}
-        outputs = tuple(t for t in made.values() if t.id in wanted)
-        wanted.update(inputs)
-        partitions.append((tuple(steps), tuple(inputs.values()), outputs, plan.orders, place))
-    originals: Originals = {}
-    shared = (plan.graph.fpmath, options.disk, originals)
-    return tuple(Partition(*fields, *shared) for fields in reversed(partitions))
-
-
-def _is_a_launch(step: Step) -> bool:
-    """Whether it is sure to take a kernel of its own, as far as its kind tells."""
-    return step.code is not None or not traits_of(step.ops[0]).elementwise
-
-
-def _stages(steps: Sequence[Step], parted: Callable[[Step, Tensor, Step], bool]) -> dict[Step, int]:
-    """Number the steps so that each parted edge leads to a later stage."""
-    writers = {t.id: step for step in steps for t in step.outputs}
-    readers: dict[Step, list[tuple[Step, bool]]] = defaultdict(list)
-    stages = dict.fromkeys(steps, 0)
-    for step in steps:
-        for tensor in step.inputs:
-            if writer := writers.get(tensor.id):
-                gap = parted(writer, tensor, step)
-                readers[writer].append((step, gap))
-                stages[step] = max(stages[step], stages[writer] + gap)
-    # Then as late as possible, so that a side branch stays with the op that reads it.
-    for step in reversed(steps):
-        if readers[step]:
-            stages[step] = min(stages[reader] - gap for reader, gap in readers[step])
-    return stages

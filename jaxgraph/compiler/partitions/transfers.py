@@ -1,15 +1,13 @@
 """Tensors that one device writes and another reads."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from jaxgraph.compiler import events
-from jaxgraph.compiler.options import Device, engine_name
-from jaxgraph.compiler.partition import Partition
+from jaxgraph.compiler.devices import Device, engine_name
+from jaxgraph.compiler.partitions.partition import Partition
 from jaxgraph.graph import Tensor
 
 Copies = dict[tuple[int, Device], jax.Array]  # by tensor id and the device that holds the copy
@@ -48,25 +46,3 @@ def place_inputs(partitions: Sequence[Partition], inputs: Mapping[int, jax.Array
     """Each input on every device that reads it."""
     needs = {(t.id, each.device) for each in partitions for t in each.inputs if t.id in inputs}
     return {(tensor_id, device): moved(inputs[tensor_id], device) for tensor_id, device in needs}
-
-
-def deliver(
-    partition: Partition, operands: Sequence[Any], transfers: Sequence[Transfer], copies: Copies
-) -> list[jax.Array]:
-    """`operands` on the partition's device. `copies` holds what this run has moved so far."""
-    arriving = {each.tensor.id: each for each in transfers if each.reader is partition}
-    delivered = list(operands)
-    for position, tensor in enumerate(partition.inputs):
-        key = (tensor.id, partition.device)
-        if key in copies:
-            delivered[position] = copies[key]
-            continue
-        start = time.perf_counter()
-        delivered[position] = moved(operands[position], partition.device)
-        if transfer := arriving.get(tensor.id):
-            copies[key] = delivered[position]
-            if events.listeners:
-                copies[key].block_until_ready()
-                ms = (time.perf_counter() - start) * 1e3
-                events.emit(events.Event("transfer", partition, ms, transfer=transfer))
-    return delivered

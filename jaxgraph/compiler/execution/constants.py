@@ -6,11 +6,12 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import jax
 
-from jaxgraph.compiler import artefacts
-from jaxgraph.compiler.disk import DiskCache
-from jaxgraph.compiler.options import Device, find_device
-from jaxgraph.compiler.partition import XLA_OPTIONS
-from jaxgraph.compiler.plan import Plan, needed, trace
+from jaxgraph.compiler.cache import artefacts
+from jaxgraph.compiler.cache.disk import DiskCache
+from jaxgraph.compiler.devices import Device, find_device
+from jaxgraph.compiler.planning.plan import Plan
+from jaxgraph.compiler.planning.tracing import needed, trace
+from jaxgraph.compiler.xla import XLA_OPTIONS
 from jaxgraph.graph import Tensor
 from jaxgraph.kernels.orders import to_physical
 

@@ -97,7 +97,7 @@ def user_cache() -> DiskCache:
 def source_digest(pattern: str = "*.py") -> str:
     """Changes with any edit to these files of jaxgraph, which its version number does not."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.parent.rglob(pattern)):
+    for path in sorted(Path(__file__).parents[2].rglob(pattern)):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgraph.compiler import pickling
 from jaxgraph.compiler.arguments import Arguments, Results, by_id, output_names, renamed
 from jaxgraph.compiler.buffers import Staging, private_copy
 from jaxgraph.compiler.options import Options
-from jaxgraph.compiler.program import Program
+from jaxgraph.compiler.programs import pickling
+from jaxgraph.compiler.programs.program import Program
 from jaxgraph.frontend.batching import Batching, likely_batched
 from jaxgraph.graph import DType, Graph, GraphError, Shape
 from jaxgraph.graph.limits import MAX_DIM

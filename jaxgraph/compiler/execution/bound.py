@@ -12,9 +12,10 @@ from jax.sharding import make_single_device_sharding
 
 from jaxgraph.compiler import buffers, events, forks
 from jaxgraph.compiler.arguments import Results, renamed
-from jaxgraph.compiler.executable import Executable, run_observed
-from jaxgraph.compiler.partition import Partition
-from jaxgraph.compiler.transfers import deliver, place_inputs
+from jaxgraph.compiler.execution.executable import Executable
+from jaxgraph.compiler.execution.schedule import PartitionCall, run_schedule
+from jaxgraph.compiler.partitions.partition import Partition
+from jaxgraph.compiler.partitions.transfers import place_inputs
 from jaxgraph.kernels.backends import backend_for
 from jaxgraph.kernels.orders import to_logical, to_physical
 
@@ -38,12 +39,14 @@ class Bound:
         self._placed_inputs = place_inputs(executable.partitions, placed)
         self._values: dict[Any, jax.Array] = placed  # by tensor id, or by a key of the workspace
         self._written: dict[Hashable, jax.ShapeDtypeStruct] = {}
-        self._runs = []
+        self._schedule: list[PartitionCall] = []
         for partition, resident in zip(executable.partitions, executable.resident, strict=True):
             written = _written_by(partition)
             self._written |= written
-            operand_ids = [*(t.id for t in partition.inputs), *written]
-            self._runs.append((partition, partition.bound, resident, operand_ids, list(written)))
+            operand_keys = [*(t.id for t in partition.inputs), *written]
+            self._schedule.append(
+                PartitionCall(partition, partition.bound, resident, operand_keys, list(written))
+            )
         self._last_ids = [t.id for t in executable.graph.outputs]
         self._fill(list(self._written), np.zeros)
         jax.block_until_ready([*self._values.values(), *self._placed_inputs.values()])
@@ -100,17 +103,9 @@ class Bound:
             self._run()
 
     def _run(self) -> None:
-        values, observed = self._values, self.executable.placed or events.listeners
-        copies = dict(self._placed_inputs) if observed else {}
-        for partition, compiled, resident, operand_ids, written_ids in self._runs:
-            values |= resident
-            operands = [values[i] for i in operand_ids]
-            if observed:
-                operands = deliver(partition, operands, self.executable.transfers, copies)
-                results = run_observed(partition, compiled, operands)
-            else:
-                results = compiled(*operands)
-            values.update(zip(written_ids, results))  # noqa: B905
+        values, executable = self._values, self.executable
+        copies = dict(self._placed_inputs) if executable.placed or events.listeners else None
+        run_schedule(self._schedule, values, executable.transfers, copies, waits=False)
         for tensor_id in self._last_ids:
             values[tensor_id].block_until_ready()
 

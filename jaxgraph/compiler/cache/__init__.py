@@ -1,0 +1,1 @@
+"""What is compiled, kept in files for the next process."""

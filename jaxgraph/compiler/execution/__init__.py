@@ -1,0 +1,1 @@
+"""A graph compiled at one signature, and its runs."""

@@ -1,0 +1,1 @@
+"""Steps in groups, each of which XLA compiles to one executable."""

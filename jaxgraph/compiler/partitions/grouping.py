@@ -1,0 +1,68 @@
+"""Group a plan's steps into partitions."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+
+from jaxgraph.compiler.devices import Device
+from jaxgraph.compiler.options import Options
+from jaxgraph.compiler.partitions.partition import Originals, Partition
+from jaxgraph.compiler.planning.plan import Plan
+from jaxgraph.graph import Tensor
+from jaxgraph.kernels.step import Step
+from jaxgraph.ops import traits_of
+
+MAX_LAUNCHES = 1024  # XLA compares all pairs of an executable's kernels
+
+
+def make_partitions(plan: Plan, options: Options) -> tuple[Partition, ...]:
+    def device(step: Step) -> Device:
+        return plan.devices[step.ops[-1].id]  # earlier ops may only unpack constants
+
+    def parted(writer: Step, tensor: Tensor, reader: Step) -> bool:
+        return tensor.id in options.cuts or device(writer) != device(reader)
+
+    if options.policy == "debug":
+        numbers = {op.id: n for n, op in enumerate(plan.graph.ops)}
+        stages = {step: numbers[step.ops[-1].id] for step in plan.steps}
+    else:
+        stages = _stages(plan.steps, parted)
+    groups: dict[tuple[int, Device, int], list[Step]] = defaultdict(list)
+    launches = Counter[Hashable]()
+    for step in sorted(plan.steps, key=stages.__getitem__):
+        stage = stages[step], device(step)
+        groups[*stage, launches[stage] // MAX_LAUNCHES].append(step)
+        launches[stage] += _is_a_launch(step)
+
+    partitions, wanted = [], {t.id for t in plan.graph.outputs}
+    for (_, place, _), steps in reversed(groups.items()):
+        made = {t.id: t for step in steps for t in step.outputs}
+        inputs = {t.id: t for step in steps for t in step.inputs if t.id not in made}
+        outputs = tuple(t for t in made.values() if t.id in wanted)
+        wanted.update(inputs)
+        partitions.append((tuple(steps), tuple(inputs.values()), outputs, plan.orders, place))
+    originals: Originals = {}
+    shared = (plan.graph.fpmath, options.disk, originals)
+    return tuple(Partition(*fields, *shared) for fields in reversed(partitions))
+
+
+def _is_a_launch(step: Step) -> bool:
+    """Whether it is sure to take a kernel of its own, as far as its kind tells."""
+    return step.code is not None or not traits_of(step.ops[0]).elementwise
+
+
+def _stages(steps: Sequence[Step], parted: Callable[[Step, Tensor, Step], bool]) -> dict[Step, int]:
+    """Number the steps so that each parted edge leads to a later stage."""
+    writers = {t.id: step for step in steps for t in step.outputs}
+    readers: dict[Step, list[tuple[Step, bool]]] = defaultdict(list)
+    stages = dict.fromkeys(steps, 0)
+    for step in steps:
+        for tensor in step.inputs:
+            if writer := writers.get(tensor.id):
+                gap = parted(writer, tensor, step)
+                readers[writer].append((step, gap))
+                stages[step] = max(stages[step], stages[writer] + gap)
+    # Then as late as possible, so that a side branch stays with the op that reads it.
+    for step in reversed(steps):
+        if readers[step]:
+            stages[step] = min(stages[reader] - gap for reader, gap in readers[step])
+    return stages

@@ -1,0 +1,1 @@
+"""What `compile` gives: a graph for any number of signatures."""
