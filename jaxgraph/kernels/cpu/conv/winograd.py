@@ -138,12 +138,15 @@ class _Writer:
 
     def _inside(self, line: Index, column: Index) -> list[IrValue]:
         """Whether each pixel of the block's tile at this place lies in the image."""
+        k, (rows, columns) = self.k, self._size_inside(line, column)
+        return [k.lift(rows > i, "i1") & k.lift(columns > j, "i1") for i, j in self.direct.places]
+
+    def _size_inside(self, line: Index, column: Index) -> tuple[Index, Index]:
         k, (_, height, width) = self.k, self.plan.image.positions
         tall, wide = self.plan.down.outputs, self.plan.across.outputs
         first_line, _, first_column, _ = self.band.locate(k, self.block)
         rows = extent(k, (first_line + line) % ceil_div(height, tall) * tall, tall, height)
-        pixels = extent(k, (first_column + column) * wide, wide, width)
-        return [k.lift(rows > i, "i1") & k.lift(pixels > j, "i1") for i, j in self.direct.places]
+        return rows, extent(k, (first_column + column) * wide, wide, width)
 
     def _looks_unsound(self, count: Index) -> IrValue:
         """Whether the inputs of over a third of the tiles do. Two sound ones at first settle it.
@@ -170,13 +173,14 @@ class _Writer:
         sources, targets = (k.scratch(DType.s32, most) for _ in range(2))
         origin, pixels = replace(self.tiles.row(0), offset=0), Variable(k.lift(0))
         for tile in k.range(count):  # list the pixels inside the image
-            inside = self._inside(tile // self.band.width, tile % self.band.width)
-            for n, window in enumerate(direct.windows(tile)):
-                (sources + pixels.value).store_scalar(window.offset)
-                (targets + pixels.value).store_scalar(
-                    tile * self.panels.nr + n * self.product_plane
-                )
-                pixels.value += inside[n].cast("zext", "i64")
+            rows, columns = self._size_inside(tile // self.band.width, tile % self.band.width)
+            for n in k.range(len(direct.places)):
+                down, across = n // self.plan.across.outputs, n % self.plan.across.outputs
+                (sources + pixels.value).store_scalar(direct.window(tile, down, across).offset)
+                result = tile * self.panels.nr + n * self.product_plane
+                (targets + pixels.value).store_scalar(result)
+                is_inside = k.lift(down < rows, "i1") & k.lift(across < columns, "i1")
+                pixels.value += is_inside.cast("zext", "i64")
         for run in k.range(direct.runs):
             for strip, _, sums in tile_loop(k, k.target.f32, shape, pixels.value):
                 windows = [origin + (sources + n).load_scalar() for n in strip.numbers]

@@ -9,6 +9,7 @@ from jaxgraph.kernels.cpu.gemm.lhs import RowBlock
 from jaxgraph.kernels.cpu.gemm.panels import Panels
 from jaxgraph.kernels.cpu.gemm.tile import Tile
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
+from jaxgraph.kernels.cpu.loops import live
 from jaxgraph.kernels.cpu.target.microkernel import TileShape
 from jaxgraph.kernels.cpu.vector import math as fn
 from jaxgraph.kernels.cpu.vector.ir import Index, IrValue, Variable
@@ -48,16 +49,20 @@ class DirectForm:
         marks = [self._weights(group, vector, self.runs).load() for vector in vectors]
         return self.k.any(sum(marks[1:], marks[0]).differs(0.0))
 
+    def window(self, tile: Index, row: Index, column: Index) -> Pointer:
+        """The first input of one of the tile's pixels."""
+        return self.tiles.row(tile) + self._pixel_offset(row, column)
+
     def windows(self, tile: Index) -> list[Pointer]:
-        """The first input of each of the tile's pixels."""
-        band, down, across = self.plan.band, self.plan.down.stride, self.plan.across.stride
-        return [self.tiles.row(tile) + band.offset(0, i * down, j * across) for i, j in self.places]
+        corner = self.tiles.row(tile)
+        return [corner + self._pixel_offset(*place) for place in self.places]
 
     def add_run(
         self, sums: Tile, windows: Sequence[Pointer], run: Index, group: Index, first: Index
     ) -> None:
         """For a tile of sums whose filters start at vector `first`."""
-        k, rows = self.k, [window + self._offset(run) for window in windows]
+        k, offset = self.k, self._offset(run)
+        rows = [window + offset for window in windows]
         weights = [self._weights(group, first + j, run) for j in range(sums.shape.vectors)]
         for step in k.range(self.steps):
             sums.step(rows, step, [(each + step * k.lanes).load() for each in weights].__getitem__)
@@ -79,10 +84,15 @@ class DirectForm:
         k, windows = self.k, self.windows(tile)
         sizes = [Variable(k.zeros) for _ in windows]
         for run in k.range(self.runs):
-            for step, count in k.vectors(self.steps):
+            for step in k.range(0, self.steps, k.lanes):
+                at, count = self._offset(run) + step, live(k, step, self.steps)
                 for size, window in zip(sizes, windows, strict=True):
-                    size.value += fn.absolute((window + (self._offset(run) + step)).load(count))
+                    size.value += fn.absolute((window + at).load(count))
         return [size.value for size in sizes]
+
+    def _pixel_offset(self, row: Index, column: Index) -> Index:
+        plan = self.plan
+        return plan.band.offset(0, row * plan.down.stride, column * plan.across.stride)
 
     def _offset(self, run: Index) -> Index:
         return self.plan.band.offset(run // self.plan.down.kernel, run % self.plan.down.kernel, 0)

@@ -265,19 +265,20 @@ class _ScaledRhs(Packed):
 
         lefts, rights = terms()
         correction = functools.reduce(IrValue.__add__, (x.correction for x in (*lefts, *rights)))
-        is_done = Variable(k.lift(False, "i1"))
-        with k.when(~k.any(correction.differs(correction)) & wait.value.equals(0)):
-            self.each_run(k, part.accumulate_pairs, rows, at)
-            lefts, rights = terms()
-            for i, j, total in part:
-                total.value -= lefts[i].correction + rights[j].correction
-            is_done.value = _is_sound(part, lefts, rights)
-            wait.value = k.select(is_done.value, 0, _PATIENCE)
-        with k.when(~is_done.value):
+        in_pairs = Variable(~k.any(correction.differs(correction)) & wait.value.equals(0))
+        for attempt in k.forever():
             part.clear()
-            self.each_run(k, part.accumulate, rows, at)
-            with k.when(wait.value > 0):
-                wait.value = k.select(_is_sound(part, *terms()), wait.value - 1, _PATIENCE)
+            with k.when(in_pairs.value):
+                self.each_run(k, part.accumulate_pairs, rows, at)
+                lefts, rights = terms()
+                for i, j, total in part:
+                    total.value -= lefts[i].correction + rights[j].correction
+            with k.when(~in_pairs.value):
+                self.each_run(k, part.accumulate, rows, at)
+            is_sound = _is_sound(part, *terms())
+            wait.value = k.select(is_sound, k.max(wait.value - 1, 0), _PATIENCE)
+            attempt.unless(in_pairs.value & ~is_sound)
+            in_pairs.value = k.lift(False, "i1")
         lefts, rights = terms()
         for i, j, total in tile:
             total.value = fn.fma(part.sums[i][j].value, lefts[i].size * rights[j].size, total.value)

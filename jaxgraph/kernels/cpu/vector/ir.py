@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -9,14 +11,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias, overload
 
-import numpy as np
-
 Index: TypeAlias = "IrValue | int"
 Operand: TypeAlias = "IrValue | int | float"
 Count: TypeAlias = "IrValue | int | None"  # how many leading lanes are live; None for all
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # not frozen, which would double the time to write a kernel
 class IrValue:
     """An i64 index, a pointer, a condition, or a vector of floats, integers or conditions."""
 
@@ -32,11 +32,11 @@ class IrValue:
 
     @property
     def element(self) -> str:
-        return self.type.strip("<>").split(" x ")[-1]
+        return _lanes_and_element(self.type)[1]
 
     @property
     def lanes(self) -> int:
-        return int(self.type[1:].split(" x ")[0]) if self.type.startswith("<") else 0
+        return _lanes_and_element(self.type)[0]
 
     @property
     def is_float(self) -> bool:
@@ -63,12 +63,16 @@ class IrValue:
         return self if type == self.type else self.k.emit(type, f"bitcast {self} to {type}")
 
     def __add__(self, other: Operand) -> IrValue:
+        if self.type == "i64" and other == 0:  # LLVM would take longer to fold these
+            return self
         return self.binary("fadd contract" if self.is_float else "add", other)
 
     def __sub__(self, other: Operand) -> IrValue:
         return self.binary("fsub contract" if self.is_float else "sub", other)
 
     def __mul__(self, other: Operand) -> IrValue:
+        if self.type == "i64" and other == 1:
+            return self
         return self.binary("fmul contract" if self.is_float else "mul", other)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -234,13 +238,13 @@ class IrFunction:
         """`x` as a value of `type`. A number is repeated in every lane."""
         if isinstance(x, IrValue):
             return x
-        shell = IrValue(self, type, "")
-        literal = _literal(x, shell.element)
-        return IrValue(self, type, f"splat ({shell.element} {literal})" if shell.lanes else literal)
+        lanes, element = _lanes_and_element(type)
+        literal = _literal(x, element)
+        return IrValue(self, type, f"splat ({element} {literal})" if lanes else literal)
 
     def constant(self, numbers: Sequence[float], element: str = "i32") -> IrValue:
-        lanes = ", ".join(f"{element} {_literal(number, element)}" for number in numbers)
-        return IrValue(self, f"<{len(numbers)} x {element}>", f"<{lanes}>")
+        text = _vector_literal if element == "float" else _remembered_vector_literal
+        return IrValue(self, f"<{len(numbers)} x {element}>", text(tuple(numbers), element))
 
     def shuffle(self, left: IrValue, right: IrValue, picks: Sequence[int]) -> IrValue:
         type = f"<{len(picks)} x {left.element}>"
@@ -365,10 +369,24 @@ def mangled(value: IrValue) -> str:
     return f"v{value.lanes}{element}" if value.lanes else element
 
 
+@functools.cache
+def _lanes_and_element(type: str) -> tuple[int, str]:
+    """A scalar has 0 lanes."""
+    lanes, _, element = type.strip("<>").rpartition(" x ")
+    return int(lanes) if type.startswith("<") else 0, element
+
+
+def _vector_literal(numbers: tuple[float, ...], element: str) -> str:
+    return f"<{', '.join(f'{element} {_literal(number, element)}' for number in numbers)}>"
+
+
+# Masks and shuffles recur. Floats are left out, as a cache would take -0.0 for 0.0.
+_remembered_vector_literal = functools.lru_cache(1024)(_vector_literal)
+
+
 def _literal(number: float, element: str) -> str:
     if element in ("float", "double"):
-        with np.errstate(over="ignore"):
-            return "0x" + struct.pack(">d", np.float32(number)).hex()
+        return "0x" + struct.pack(">d", ctypes.c_float(number).value).hex()
     if element == "ptr":
         return "null"
     half = 1 << (int(element[1:]) - 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from jaxgraph.graph import DType
 from jaxgraph.kernels.cpu.vector.conversions import from_memory, to_memory
@@ -21,7 +21,7 @@ class Pointer:
     readonly: bool = False
 
     def __add__(self, elements: Index) -> Pointer:
-        return replace(self, offset=self.offset + elements)
+        return Pointer(self.base, self.dtype, self.offset + elements, self.readonly)
 
     def view(self, dtype: DType) -> Pointer:
         return Pointer(self.address(), dtype, readonly=self.readonly)
