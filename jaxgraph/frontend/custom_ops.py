@@ -27,17 +27,13 @@ def op(
     """
 
     def register(function: Function) -> Function:
-        if kind in ops.OPS and not is_built_in(kind):
+        if kind in ops.OPS and not ops.traits_of(kind).built_in:
             del ops.OPS[kind]
         registry.op(kind, built_in=False, **schema)(function)
         REFERENCES[kind] = Reference(reference or _in_float64)
         return function
 
     return register
-
-
-def is_built_in(kind: str) -> bool:
-    return ops.traits_of(kind).built_in
 
 
 def is_own_reference(kind: str) -> bool:

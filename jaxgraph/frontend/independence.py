@@ -6,21 +6,18 @@ every primitive must carry it through untouched. So a user's op is judged like a
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend import core
 
-from jaxgraph.graph import FpMath, Graph, GraphError, Op
+from jaxgraph.graph import Graph, GraphError
 from jaxgraph.graph.errors import blame
-from jaxgraph.ops import lower_op, storage
+from jaxgraph.ops.jaxprs import inner_jaxpr, is_call, jaxpr_of
 
 Axes = Sequence[int | None]  # the batch axis of each operand, and then of the first result
 Rule = Callable[[Any, Axes], bool]  # whether an equation leaves those axes alone
 
-_CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint"}
 # These cannot move an element along an axis that they keep.
 _AXIS_BLIND = frozenset(
     """abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh
@@ -42,12 +39,7 @@ def require_independent(two: Graph, three: Graph) -> None:
         if small.inputs != large.inputs and key not in seen:
             seen.add(key)
             with blame(op=small):
-                _compare(_jaxpr(small, two.fpmath), _jaxpr(large, two.fpmath))
-
-
-def _jaxpr(op: Op, fpmath: FpMath) -> Any:
-    lower = partial(lower_op, op, fpmath=fpmath)
-    return jax.make_jaxpr(lower)([storage.spec(t) for t in op.inputs])
+                _compare(jaxpr_of(small, two.fpmath), jaxpr_of(large, two.fpmath))
 
 
 def _compare(two: Any, three: Any) -> None:
@@ -58,11 +50,8 @@ def _compare(two: Any, three: Any) -> None:
         name = small.primitive.name
         if name != large.primitive.name or len(two.eqns) != len(three.eqns):
             raise _mixes("it computes differently at different batch sizes")
-        if name in _CALLS:
-            inner = (
-                each.params.get("jaxpr") or each.params["call_jaxpr"] for each in (small, large)
-            )
-            _compare(*inner)
+        if is_call(small):
+            _compare(inner_jaxpr(small), inner_jaxpr(large))
         else:
             _compare_equations(small, large)
 

@@ -1,7 +1,11 @@
 """Read users' files up to a limit, and write them so that a failure leaves the old content."""
 
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from jaxgraph.graph.errors import GraphError
 
@@ -44,3 +48,15 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise GraphError(f"cannot write it: {error.strerror}", source=str(path)) from None
+
+
+@contextmanager
+def replacing_privately(path: Path, draft_suffix: str) -> Iterator[BinaryIO]:
+    """A new file that only its owner can read. It takes the place of `path` once it is whole."""
+    handle, draft = tempfile.mkstemp(draft_suffix, dir=path.parent)
+    try:
+        with os.fdopen(handle, "wb") as file:
+            yield file
+        Path(draft).replace(path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

@@ -8,13 +8,13 @@ import hashlib
 import json
 import logging
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 
 from jaxgraph.graph import GraphError
+from jaxgraph.graph.files import replacing_privately
 from jaxgraph.service.config import Config
 from jaxgraph.service.folder import is_name, require_name
 from jaxgraph.service.messages import Body, Stored
@@ -66,17 +66,12 @@ class Store:
         path, header = self._file(name), {"schema": _SCHEMA, "encoding": request.encoding}
         with self._changing(f"cannot store the upload of {name}"):
             self._create()
-            handle, draft = tempfile.mkstemp(_DRAFT_SUFFIX, dir=self.path)
-            try:
-                with os.fdopen(handle, "wb") as file:
-                    file.write(json.dumps(header).encode() + b"\n")
-                    file.write(request.data)
-                    file.flush()
-                    os.fsync(handle)
-                    stored = Stored.of(path, os.fstat(handle))
-                Path(draft).replace(path)
-            finally:
-                Path(draft).unlink(missing_ok=True)
+            with replacing_privately(path, _DRAFT_SUFFIX) as file:
+                file.write(json.dumps(header).encode() + b"\n")
+                file.write(request.data)
+                file.flush()
+                os.fsync(file.fileno())
+                stored = Stored.of(path, os.fstat(file.fileno()))
             _sync(self.path)
         return stored
 

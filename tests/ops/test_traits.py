@@ -11,7 +11,8 @@ from op_table import CASES, Case
 import jaxgraph
 from jaxgraph import reference
 from jaxgraph.graph import FpMath
-from jaxgraph.ops import OPS, Traits, flops, lower_op, reduction_length, storage, traits_of
+from jaxgraph.ops import OPS, Traits, flops, reduction_length, traits_of
+from jaxgraph.ops.jaxprs import jaxpr_of
 
 PRODUCTS = {"dot_general", "conv_general_dilated"}
 KINDS = sorted({case.kind for case in CASES})
@@ -33,8 +34,7 @@ def equations(op):
             for inner in jax.extend.core.jaxprs_in_params(equation.params):
                 yield from flatten(inner)
 
-    trace = jax.make_jaxpr(lambda *operands: lower_op(op, operands, FpMath()))
-    return list(flatten(trace(*map(storage.spec, op.inputs)).jaxpr))
+    return list(flatten(jaxpr_of(op, FpMath()).jaxpr))
 
 
 def reduces(primitive):

@@ -11,7 +11,6 @@ import os
 import platform
 import stat
 import sys
-import tempfile
 import threading
 import warnings
 from collections.abc import Callable
@@ -25,6 +24,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from jaxgraph.graph import GraphError
+from jaxgraph.graph.files import replacing_privately
 
 T = TypeVar("T")
 
@@ -67,13 +67,8 @@ class DiskCache:
         return value
 
     def _write(self, path: Path, content: bytes) -> None:
-        handle, draft = tempfile.mkstemp(suffix=_SUFFIX, dir=path.parent)
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(_seal(path, content) + content)
-            Path(draft).replace(path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        with replacing_privately(path, _SUFFIX) as file:
+            file.write(_seal(path, content) + content)
         with self._lock:
             self._unchecked_bytes += len(content)
             if self._unchecked_bytes >= self.limit // _SLACK:

@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from jaxgraph.compiler.options import Options
-from jaxgraph.frontend.custom_ops import is_built_in
 from jaxgraph.frontend.rules import Rewrite
 from jaxgraph.graph import Graph
-from jaxgraph.ops import OPS
+from jaxgraph.ops import OPS, traits_of
 from jaxgraph.reference import REFERENCES
 
 T = TypeVar("T")
@@ -20,7 +19,8 @@ def dump_code(graph: Graph, options: Options) -> bytes:
     """The options with their rules, and the user's ops. Lambdas and closures go by value."""
     rewrites = any(isinstance(rule, Rewrite) for rule in options.rules)  # they may add any op
     kinds = set(OPS) if rewrites else {op.kind for op in graph.ops}
-    custom = {kind: (OPS[kind], REFERENCES.get(kind)) for kind in kinds if not is_built_in(kind)}
+    users = [kind for kind in kinds if not traits_of(kind).built_in]
+    custom = {kind: (OPS[kind], REFERENCES.get(kind)) for kind in users}
     content: bytes = cloudpickle.dumps((options, custom))
     return content
 

@@ -8,13 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import jax
 import numpy as np
-from jax.extend import core
 
 from jaxgraph.graph import DType, Graph, Op
-from jaxgraph.ops import storage, traits_of
-from jaxgraph.ops.registry import lower_op
+from jaxgraph.ops import traits_of
+from jaxgraph.ops.jaxprs import evaluate, inner_jaxpr, jaxpr_of
 
 # These keep the values of their first operand, or at least those that are in range.
 _KEEP_FIRST = {
@@ -77,7 +75,7 @@ def find_uses(graph: Graph) -> Uses:
         operands = [forms.get(t.id) for t in op.inputs]
         counts = any(t.dtype in (DType.s32, DType.s64) for t in op.outputs)
         if _may_index(op) and (counts or any(operands)):
-            results = reader.read(_jaxpr(graph, op), operands)
+            results = reader.read(jaxpr_of(op, graph.fpmath), operands)
             forms.update(zip((t.id for t in op.outputs), results, strict=True))
     # Indexing tests an index against its bounds, which makes no mask.
     indices = [(index.inputs, index.spans) for index, _ in reader.uses.indices]
@@ -85,30 +83,15 @@ def find_uses(graph: Graph) -> Uses:
     return Uses(reader.uses.indices, masks)
 
 
-def _jaxpr(graph: Graph, op: Op) -> Any:
-    trace = jax.make_jaxpr(lambda *operands: lower_op(op, operands, graph.fpmath))
-    return trace(*map(storage.spec, op.inputs))
-
-
 class _Reader:
     def __init__(self) -> None:
         self.uses = Uses()
 
     def read(self, closed: Any, operands: Forms) -> Forms:
-        jaxpr = getattr(closed, "jaxpr", closed)
-        forms = dict(zip(jaxpr.invars, operands, strict=True))
-        forms.update(zip(jaxpr.constvars, map(_known, getattr(closed, "consts", ())), strict=True))
-
-        def form(atom: Any) -> Linear | None:
-            return _known(atom.val) if isinstance(atom, core.Literal) else forms.get(atom)
-
-        for equation in jaxpr.eqns:
-            arguments = list(map(form, equation.invars))
-            self._note_uses(equation, arguments)
-            forms.update(zip(equation.outvars, self._results(equation, arguments), strict=True))
-        return list(map(form, jaxpr.outvars))
+        return evaluate(closed, operands, lambda value, _: _known(value), self._results)
 
     def _results(self, equation: Any, operands: Forms) -> Forms:
+        self._note_uses(equation, operands)
         name, params, count = equation.primitive.name, equation.params, len(equation.outvars)
         if name == "cond":
             return [self.read(branch, operands[1:]) for branch in params["branches"]][-1]
@@ -117,7 +100,7 @@ class _Reader:
             self.read(params["cond_jaxpr"], [*operands[:skipped], *operands[skipped + own :]])
             self.read(params["body_jaxpr"], operands[skipped:])
             return [None] * count
-        body = params.get("jaxpr") or params.get("call_jaxpr")
+        body = inner_jaxpr(equation)
         if body and (len(body.invars), len(body.outvars)) == (len(operands), count):
             return self.read(body, operands)
         return [_result(equation, operands)] * count

@@ -1,10 +1,7 @@
 """A graph as the CPU's kernels see it."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
-
-import jax
 
 from jaxgraph.graph import DType, Op, Tensor
 from jaxgraph.kernels.candidate import Declined
@@ -15,7 +12,7 @@ from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.target.costs import Costs
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.scope import Scope
-from jaxgraph.ops import lower_op, storage
+from jaxgraph.ops.jaxprs import jaxpr_of
 
 
 @dataclass(frozen=True)
@@ -58,8 +55,7 @@ class CpuScope(Scope):
     def jaxpr(self, op: Op) -> Any:
         types = [(t.dtype, t.shape, t.order) for t in (*op.inputs, *op.outputs)]
         if (key := repr((op.kind, op.attrs, types))) not in self.traced:
-            lower = partial(lower_op, op, fpmath=self.graph.fpmath)
-            self.traced[key] = jax.make_jaxpr(lower)([storage.spec(t) for t in op.inputs])
+            self.traced[key] = jaxpr_of(op, self.graph.fpmath)
         return self.traced[key]
 
 

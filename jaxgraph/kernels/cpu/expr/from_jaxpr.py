@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
-from jax.extend import core
 
 from jaxgraph.graph import DType, Shape
 from jaxgraph.kernels.candidate import Declined
@@ -14,9 +13,9 @@ from jaxgraph.kernels.cpu.expr.reduction import REDUCING_PRIMITIVES, Reduction
 from jaxgraph.kernels.cpu.expr.rules import RULES
 from jaxgraph.kernels.cpu.expr.view import View
 from jaxgraph.ops import numerics
+from jaxgraph.ops.jaxprs import evaluate, inner_jaxpr, is_call
 
 _DTYPES = {dtype.numpy: dtype for dtype in DType if dtype != DType.s64}
-_CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 _IDENTITIES = {"copy", "copy_p", "stop_gradient", "optimization_barrier"}
 # These functions are written around XLA's rewrites, which generated code does not have.
 _PLAIN_FORMS: Mapping[str, Callable[..., Expr]] = {
@@ -27,34 +26,32 @@ _PLAIN_FORMS: Mapping[str, Callable[..., Expr]] = {
 
 def interpret(closed: Any, operands: Sequence[Expr], rounds: bool = True) -> list[Expr]:
     """Without `rounds`, results stay in f32 instead of being rounded to a 16-bit type."""
-    jaxpr: Any = getattr(closed, "jaxpr", closed)
-    values = dict(zip(jaxpr.invars, operands, strict=True))
-    for variable, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
-        values[variable] = table(np.asarray(constant), _kind(variable.aval.dtype))
+    outvars = getattr(closed, "jaxpr", closed).outvars
 
-    def read(atom: Any) -> Expr:
-        if isinstance(atom, core.Literal):
-            return table(np.asarray(atom.val, dtype := cast(Any, atom.aval).dtype), _kind(dtype))
-        return values[atom]
-
-    for equation in jaxpr.eqns:
-        name, args = equation.primitive.name, [read(atom) for atom in equation.invars]
-        if name in _CALLS and equation.params.get("name") in _PLAIN_FORMS:
+    def apply(equation: Any, args: list[Expr]) -> list[Expr]:
+        name = equation.primitive.name
+        if is_call(equation) and equation.params.get("name") in _PLAIN_FORMS:
             operands = [x.broadcast(tuple(equation.outvars[0].aval.shape)) for x in args]
             results = [_PLAIN_FORMS[equation.params["name"]](*operands)]
-        elif name in _CALLS:
-            results = interpret(equation.params.get("jaxpr") or equation.params["call_jaxpr"], args)
+        elif is_call(equation):
+            results = interpret(inner_jaxpr(equation), args)
         elif name in _IDENTITIES:
             results = args
         elif len(equation.outvars) == 1:
             results = [_apply(name, args, equation.params, equation.outvars[0].aval)]
         else:
             raise Declined(f"the primitive {name} has no vector form")
-        is_result = any(equation.outvars[0] is result for result in jaxpr.outvars)
+        is_result = any(equation.outvars[0] is result for result in outvars)
         if is_result and not rounds and name == "convert_element_type" and results != args:
             results = [without_rounding(results[0], DType.bf16, DType.f16)]
-        values.update(zip(equation.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+        return results
+
+    return evaluate(closed, operands, _constant, apply)
+
+
+def _constant(value: Any, dtype: np.dtype[Any]) -> Expr:
+    kind = _kind(dtype)
+    return table(np.asarray(value, dtype), kind)
 
 
 def without_rounding(x: Expr, *dtypes: DType) -> Expr:
