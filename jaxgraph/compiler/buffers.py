@@ -12,10 +12,9 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
-from jax._src.interpreters import pxla
-from jaxlib import _jax
 from numpy.typing import DTypeLike, NDArray
 
+from jaxgraph.compiler import private_jax
 from jaxgraph.compiler.devices import Device
 from jaxgraph.graph import Shape
 from jaxgraph.kernels.step import ADDRESS
@@ -109,6 +108,16 @@ class Staging:
         self._spare.update(arrays)
 
 
+def _public_device_put(aval: Any, sharding: Any, arrays: list[Any], devices: list[Device]) -> Any:
+    return jax.device_put(arrays[0], sharding)
+
+
+# What `jax.device_put` comes to, at a tenth of its cost.
+_device_put = private_jax.batched_device_put or _public_device_put
+# Without it, a lease ends at JAX's next call, and a run may get fresh buffers meanwhile.
+_collect_garbage = private_jax.collect_garbage or (lambda: None)
+
+
 class Recycler:
     """Finds results that no caller can reach any more, so that a run may overwrite them.
 
@@ -125,7 +134,7 @@ class Recycler:
 
     def take(self) -> list[jax.Array]:
         """Buffers for a run's results."""
-        _jax.collect_garbage()  # only now does JAX drop dead leases
+        _collect_garbage()  # only now does JAX drop dead leases
         with self._lock:
             for position, loans in enumerate(self._lent):  # the newest may still be in a cache
                 if all(lease() is None for _, lease in loans):
@@ -138,9 +147,8 @@ class Recycler:
         leases = [_Lease(result) for result in results]
         with self._lock:
             self._lent.appendleft([(lease.result, weakref.ref(lease)) for lease in leases])
-        # What `jax.device_put` comes to, at a tenth of its cost.
         return [
-            pxla.batched_device_put(x.aval, x.sharding, [lease.view()], [x.device])
+            _device_put(x.aval, x.sharding, [lease.view()], [x.device])
             for x, lease in zip(results, leases, strict=True)
         ]
 

@@ -7,8 +7,7 @@ Whether a call would finish there depends on what XLA hands to a thread, so none
 import os
 from pathlib import Path
 
-from jax._src import xla_bridge
-
+from jaxgraph.compiler.private_jax import xla_bridge
 from jaxgraph.graph import GraphError
 
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags that Linux shows for a process
@@ -26,13 +25,15 @@ def refuse_if_forked() -> None:
 
 def _jax_has_started() -> bool:
     """JAX's own test takes a lock, which may have been held at the fork."""
+    if xla_bridge is None:  # a needless refusal is better than a hang
+        return True
     return bool(xla_bridge._backends) or xla_bridge._backend_lock.locked()
 
 
 def _was_forked_before_import() -> bool:
     """No hook of ours saw such a fork, but Linux shows it, and that XLA's threads are gone."""
     process = Path("/proc/self")
-    if not (xla_bridge._backends and process.exists()):
+    if not (xla_bridge and xla_bridge._backends and process.exists()):
         return False
     flags = int((process / "stat").read_bytes().rpartition(b")")[2].split()[6])
     if not flags & _FORKED_WITHOUT_EXEC:

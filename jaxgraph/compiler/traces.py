@@ -6,7 +6,7 @@ of `jax.numpy` live for good. Its other caches have limits of their own.
 
 import itertools
 
-from jax._src.interpreters import partial_eval
+from jaxgraph.compiler import private_jax
 
 SIGNATURES_KEPT = 32
 _signatures = itertools.count(1)
@@ -14,9 +14,9 @@ _signatures = itertools.count(1)
 
 def note_signature() -> None:
     """Now and then, drop the traces of JAX's own functions. Compiled code and users' stay."""
-    if next(_signatures) % SIGNATURES_KEPT:
+    cache = private_jax.trace_cache
+    if cache is None or next(_signatures) % SIGNATURES_KEPT:
         return
-    cache = partial_eval.trace_to_jaxpr
     for function in {key[0]() for key in cache.cache_keys()}:
         if str(getattr(function, "__module__", "")).startswith(("jax.", "jaxgraph.")):
             cache.evict_weakref(function)

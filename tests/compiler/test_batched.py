@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -137,6 +138,8 @@ def test_an_op_that_mixes_samples_is_refused_by_name(kind, mix):
     [
         (lambda x: jnp.cumsum(x, 1)[:, ::-1], False),
         (lambda x: jnp.sort(jnp.roll(x, 1, 1), 1), False),
+        (lambda x: jax.checkpoint(jnp.tanh)(x), False),
+        (lambda x: jax.checkpoint(jnp.flipud)(x), True),
         (lambda x: jnp.cumsum(x, 0), True),
         (lambda x: x[::-1], True),
         (lambda x: jnp.roll(x, 1, 0), True),

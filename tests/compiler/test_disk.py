@@ -108,9 +108,10 @@ def test_a_hit_keeps_this_graphs_op_ids(folder):
 
 @pytest.mark.skipif(not host() or host().lanes < 16, reason="needs two instruction sets")
 def test_cpu_features_are_part_of_the_key(folder, monkeypatch):
-    run()
-    monkeypatch.setenv("JAXGRAPH_MAX_CPU_ISA", "avx2")
-    run()
+    for limit in ("all", "avx2"):
+        monkeypatch.setenv("JAXGRAPH_MAX_CPU_ISA", limit)
+        program = jaxgraph.compile(dense(67), WEIGHTS, disk_cache=True)
+        assert all(step.code for step in program.executable().plan.steps)
     assert user_cache().hits == 0
 
 

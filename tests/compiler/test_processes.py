@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+import re
 import subprocess
 import sys
 import textwrap
@@ -12,12 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.interpreters import partial_eval
 from layer import WEIGHTS, assert_close, assert_dense, dense, noise
 
 import jaxgraph
 from jaxgraph import Builder, Pat
-from jaxgraph.compiler import traces
+from jaxgraph.compiler import private_jax, traces
 from jaxgraph.frontend.plugins import Plugin
 from jaxgraph.graph import DType
 
@@ -189,6 +189,50 @@ def test_jax_keeps_traces_of_recent_shapes_only_and_all_of_a_users(monkeypatch):
     for rows in range(101, 113):
         users.trace(noise(3))
         program({0: noise(rows, 8)})
-        counts.append(partial_eval.trace_to_jaxpr.cache_info().currsize)
+        counts.append(private_jax.trace_cache.cache_info().currsize)
     assert max(counts[8:]) <= max(counts[4:8])
     assert len(seen) == 1
+
+
+WITHOUT_PRIVATE_JAX = """
+    import jax, pkgutil
+    from unittest import mock
+
+    with mock.patch.object(pkgutil, "resolve_name", side_effect=ImportError):
+        import jaxgraph.compiler.private_jax as private_jax
+    assert private_jax.xla_bridge is private_jax.batched_device_put is None
+"""
+
+
+@needs_fork
+def test_programs_work_without_the_private_parts_of_jax(tmp_path):
+    script = """
+        import jaxgraph
+        from jaxgraph.compiler import buffers, traces
+        from layer import WEIGHTS, assert_dense, dense, noise
+
+        buffers.RECYCLED_BYTES = traces.SIGNATURES_KEPT = 1
+        program = jaxgraph.compile(dense(64), WEIGHTS, disk_cache=True)
+        inputs = [noise(64, 8) + n for n in range(8)]
+        held = [(x, program({0: x})[5]) for x in inputs[:3]]
+        for x in inputs[3:]:
+            assert_dense(program({0: x})[5], x)
+        for x, y in held:
+            assert_dense(y, x)
+        assert program.prepare({0: (64, 8)}).partitions[0].recycled
+        in_child(lambda: program({0: x}))
+    """
+    printed = python(IN_CHILD, WITHOUT_PRIVATE_JAX, script, JAXGRAPH_CACHE_DIR=str(tmp_path))
+    assert printed.split() == [b"refused"]
+
+
+def test_a_private_part_counts_as_gone_if_it_lacks_what_is_used_of_it():
+    assert private_jax._find("jax:numpy", "add", "linalg.norm") is jnp
+    for name, *attributes in (["jax.gone:x"], ["jax:gone"], ["jax:numpy", "add", "linalg.gone"]):
+        assert private_jax._find(name, *attributes) is None
+
+
+def test_only_one_module_imports_private_parts_of_jax():
+    private = re.compile(r"jax\._src|jaxlib(\.| import )_|jax\.experimental\.serialize")
+    files = Path(jaxgraph.__file__).parent.rglob("*.py")
+    assert [file.name for file in files if private.search(file.read_text())] == ["private_jax.py"]

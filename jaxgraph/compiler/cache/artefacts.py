@@ -7,10 +7,10 @@ from typing import Any
 
 import cloudpickle
 import jax
-from jax.experimental import serialize_executable
 
-from jaxgraph.compiler.cache.disk import DiskCache, source_digest
+from jaxgraph.compiler.cache.disk import NO_CACHE, DiskCache, source_digest
 from jaxgraph.compiler.devices import Device
+from jaxgraph.compiler.private_jax import serialize_executable
 from jaxgraph.compiler.xla import compile_lowered
 from jaxgraph.kernels.backend import Backend
 from jaxgraph.kernels.planner import Problem, Selection, select
@@ -61,6 +61,8 @@ def xla_executable(
         )
         return compiled
 
+    if serialize_executable is None:
+        disk = NO_CACHE
     return _taking_4_bits(
         disk.fetch(describe, lambda: compile_lowered(lowered, device, options), dump, load)
     )
@@ -75,7 +77,7 @@ def _taking_4_bits(compiled: jax.stages.Compiled) -> jax.stages.Compiled:
     """Older jaxlibs misreport a 4-bit array's layout, and then refuse it as an argument."""
     if jax.__version_info__ < (0, 12):
         executable: Any = getattr(compiled, "_executable", None)
-        if not hasattr(executable, "_xla_in_layouts"):  # both are private
+        if not all(hasattr(executable, name) for name in ("in_avals", "_xla_in_layouts")):
             return compiled
         pairs = zip(executable.in_avals, executable._xla_in_layouts, strict=True)
         executable._xla_in_layouts = [None if "int4" in x.dtype.name else own for x, own in pairs]
