@@ -8,7 +8,7 @@ import math
 import sys
 
 from jaxgraph.cli import FAILED
-from jaxgraph.driver.timing.regression import Outcome, compare_results, environment_changes
+from jaxgraph.driver.timing.regression import Judgement, compare_results, environment_changes
 from jaxgraph.graph import GraphError
 from jaxgraph.report.changes import print_changes
 from jaxgraph.report.result_reader import read_results
@@ -48,7 +48,7 @@ def percentage(text: str) -> float:
 def run(args: argparse.Namespace) -> int:
     old, new = (read_results(name, args.variant) for name in (args.old, args.new))
     changes = compare_results(old, new, args.threshold)
-    if all(change.outcome in (Outcome.ADDED, Outcome.REMOVED) for change in changes):
+    if all(change.outcome in (Judgement.ADDED, Judgement.REMOVED) for change in changes):
         raise GraphError(
             f"{args.old} and {args.new} have no case in common",
             hint="cases pair up by name, so run the same command from the same folder",

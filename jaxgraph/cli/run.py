@@ -19,7 +19,7 @@ from jaxgraph.cli import BAD_INPUT, FAILED, print_error
 from jaxgraph.cli.options import add_case_options, one_case
 from jaxgraph.driver.explain.explanation import explain_bound
 from jaxgraph.driver.run.inputs import Sources
-from jaxgraph.driver.run.session import Outcome, Request, Session
+from jaxgraph.driver.run.session import RunOutcome, RunRequest, Session
 from jaxgraph.driver.run.table import read_rows
 from jaxgraph.graph import GraphError
 from jaxgraph.report import outputs
@@ -98,7 +98,7 @@ class _Job:
 
     row: str
     args: argparse.Namespace
-    request: Request
+    request: RunRequest
     targets: Sequence[outputs.OutputFile]
 
     @classmethod
@@ -109,7 +109,7 @@ class _Job:
         graph = case.graph(notes)
         targets = outputs.targets(graph, args.output)
         saved = (tensor for target in targets for tensor in target.tensors)
-        request = Request(
+        request = RunRequest(
             case,
             replace(graph, outputs=tuple(dict.fromkeys([*graph.outputs, *saved]))),
             Sources(args.input, args.mean, args.random, args.convert, args.quantize_input),
@@ -127,7 +127,7 @@ class _Job:
         saved = {f"--output {n}{place}": str(t.path) for n, t in enumerate(self.targets, 1)}
         return {**saved, f"--dot{place}": self.args.dot}
 
-    def execute(self, session: Session) -> Outcome | GraphError:
+    def execute(self, session: Session) -> RunOutcome | GraphError:
         try:
             outcome = session.run(self.request)
             for target in self.targets:
@@ -136,7 +136,7 @@ class _Job:
             return _in_row(error, self.row)
         return outcome
 
-    def report(self, result: Outcome | GraphError, stdout: TextIO) -> int:
+    def report(self, result: RunOutcome | GraphError, stdout: TextIO) -> int:
         if isinstance(result, GraphError):
             print_error(result)
             return BAD_INPUT
@@ -159,7 +159,7 @@ class _Job:
 
 def _results(
     jobs: Sequence[_Job], session: Session, concurrent: bool
-) -> Iterator[Outcome | GraphError]:
+) -> Iterator[RunOutcome | GraphError]:
     """Concurrent rows are reported once all have run, so that none disturbs a profile."""
     if not concurrent:
         return (job.execute(session) for job in jobs)

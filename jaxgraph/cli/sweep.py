@@ -34,7 +34,7 @@ MAX_JOBS = 1024
 Reports = Mapping[str, Callable[[Sequence[CaseResult]], str]]  # what to write, by file name
 
 
-class View(Protocol):
+class ResultView(Protocol):
     """Shows results as they come."""
 
     def started(self, case: Case) -> None: ...
@@ -78,7 +78,10 @@ def _outputs(args: argparse.Namespace) -> dict[str, str | None]:
 
 
 def sweep(
-    args: argparse.Namespace, cases: Sequence[Case], display: View, reports: Reports | None = None
+    args: argparse.Namespace,
+    cases: Sequence[Case],
+    display: ResultView,
+    reports: Reports | None = None,
 ) -> list[CaseResult]:
     """`display` gets the results in the order of the cases. `reports` are written at the end."""
     require_writable(_outputs(args))

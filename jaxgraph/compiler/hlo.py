@@ -33,7 +33,7 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Array:
+class ArrayType:
     dtype: str  # as HLO spells it
     bits: int
     shape: tuple[int, ...]
@@ -48,7 +48,7 @@ class Array:
 
 
 @dataclass(frozen=True)
-class Instruction:
+class HloInstruction:
     name: str
     shape: str
     opcode: str
@@ -61,10 +61,10 @@ class Instruction:
         return _NAME.findall(self.arguments)
 
     @property
-    def arrays(self) -> list[Array]:
+    def arrays(self) -> list[ArrayType]:
         """Its result, or each element of it if that is a tuple."""
         return [
-            Array(dtype, int(bits or 8), tuple(int(size) for size in sizes.split(",") if size))
+            ArrayType(dtype, int(bits or 8), tuple(int(size) for size in sizes.split(",") if size))
             for dtype, bits, sizes in _ARRAY.findall(self.shape)
         ]
 
@@ -91,7 +91,7 @@ class Instruction:
         return SCOPE.findall(" ".join(_OP_NAME.findall(self.attributes)))
 
 
-Computations = Mapping[str, Sequence[Instruction]]
+Computations = Mapping[str, Sequence[HloInstruction]]
 
 
 def read_kernels(hlo: str) -> tuple[Kernel, ...]:
@@ -102,19 +102,19 @@ def read_kernels(hlo: str) -> tuple[Kernel, ...]:
 def parse(hlo: str) -> tuple[str, Computations]:
     """The name of the entry computation, and the instructions of every computation."""
     entry = ""
-    computations: dict[str, list[Instruction]] = {}
-    current: list[Instruction] = []
+    computations: dict[str, list[HloInstruction]] = {}
+    current: list[HloInstruction] = []
     for line in hlo.splitlines():
         if header := _HEADER.fullmatch(line):
             current = computations[header[2]] = []
             entry = header[2] if header[1] else entry
         elif match := _INSTRUCTION.fullmatch(line):
             root, name, shape, opcode, arguments, attributes = match.groups()
-            current.append(Instruction(name, shape, opcode, arguments, attributes, bool(root)))
+            current.append(HloInstruction(name, shape, opcode, arguments, attributes, bool(root)))
     return entry, computations
 
 
-def launches(body: Sequence[Instruction], computations: Computations) -> Iterator[Kernel]:
+def launches(body: Sequence[HloInstruction], computations: Computations) -> Iterator[Kernel]:
     by_name = {instruction.name: instruction for instruction in body}
     for instruction in body:
         if instruction.opcode in FREE:
@@ -130,7 +130,7 @@ def launches(body: Sequence[Instruction], computations: Computations) -> Iterato
         )
 
 
-def nested(instruction: Instruction, computations: Computations) -> Iterator[Instruction]:
+def nested(instruction: HloInstruction, computations: Computations) -> Iterator[HloInstruction]:
     yield instruction
     if instruction.opcode in ("fusion", "call", "while", "conditional"):
         # A reduction's own body is left out: XLA shares one between unrelated ops.
@@ -140,7 +140,7 @@ def nested(instruction: Instruction, computations: Computations) -> Iterator[Ins
                     yield from nested(inner, computations)
 
 
-def _implementation(instruction: Instruction) -> str:
+def _implementation(instruction: HloInstruction) -> str:
     """A custom call, or a branch to one, is a step's own kernel; XLA wrote all around it."""
     if (instruction.target or instruction.opcode == "conditional") and instruction.scopes:
         return instruction.scopes[-1][1]

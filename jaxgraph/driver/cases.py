@@ -62,7 +62,7 @@ class Settings:
         return Budget(_FAST_BUDGET_MS if self.mode == "F" else self.max_ms, self.runs)
 
 
-class Problem(Protocol):
+class GraphRecipe(Protocol):
     def graph(self, notes: list[str]) -> Graph:
         """Build the graph. What the user should know about it goes into `notes`."""
 
@@ -90,7 +90,7 @@ class Case:
     name: str  # the file or descriptor, after any knobs that change it
     repro: tuple[str, ...]
     settings: Settings = field(default_factory=Settings)
-    problem: Problem | None = None
+    problem: GraphRecipe | None = None
     verdict: Verdict | None = None  # for a case that is settled without running
     labels: Mapping[str, str] = field(default_factory=dict)  # for `--perf-template`
 

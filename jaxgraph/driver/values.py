@@ -54,7 +54,7 @@ def byte_size(text: str) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
-def by_id(text: str, parse: Callable[[str], T]) -> dict[int, T]:
+def parse_by_id(text: str, parse: Callable[[str], T]) -> dict[int, T]:
     """Read `ID:VALUE[+ID:VALUE...]`."""
     entries: dict[int, T] = {}
     for entry in id_entries(text):

@@ -15,8 +15,8 @@ from jaxgraph.graph import Graph, GraphError
 from jaxgraph.graph.errors import blame
 from jaxgraph.ops.jaxprs import inner_jaxpr, is_call, jaxpr_of
 
-Axes = Sequence[int | None]  # the batch axis of each operand, and then of the first result
-Rule = Callable[[Any, Axes], bool]  # whether an equation leaves those axes alone
+BatchAxes = Sequence[int | None]  # the batch axis of each operand, and then of the first result
+AxisRule = Callable[[Any, BatchAxes], bool]  # whether an equation leaves those axes alone
 
 # These cannot move an element along an axis that they keep.
 _AXIS_BLIND = frozenset(
@@ -95,11 +95,11 @@ def _mixes(how: str) -> GraphError:
     )
 
 
-def _not_along(parameter: str) -> Rule:
+def _not_along(parameter: str) -> AxisRule:
     return lambda eqn, axes: set(np.ravel(eqn.params[parameter])).isdisjoint(axes)
 
 
-def _neutral(**entries: Any) -> Rule:
+def _neutral(**entries: Any) -> AxisRule:
     """These parameters list something for each axis, and must have this for the batch."""
     return lambda eqn, axes: all(
         not eqn.params.get(name) or eqn.params[name][axis] == entry
@@ -109,19 +109,19 @@ def _neutral(**entries: Any) -> Rule:
     )
 
 
-def _reshape(eqn: Any, axes: Axes) -> bool:
+def _reshape(eqn: Any, axes: BatchAxes) -> bool:
     """The batch stays the outermost factor of its axis, if as many elements lie before it."""
     source, target = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
     fits = math.prod(source[: axes[0]]) == math.prod(target[: axes[-1]])
     return fits and eqn.params.get("dimensions") is None
 
 
-def _convolution(eqn: Any, axes: Axes) -> bool:
+def _convolution(eqn: Any, axes: BatchAxes) -> bool:
     batch = eqn.params["dimension_numbers"].lhs_spec[0]
     return list(axes[:2]) == [batch, None] and eqn.params["batch_group_count"] == 1
 
 
-def _gather(eqn: Any, axes: Axes) -> bool:
+def _gather(eqn: Any, axes: BatchAxes) -> bool:
     """Each sample is taken whole, or else each looks up its own entries in a shared table."""
     operand, indices, _ = axes
     if operand is None:
@@ -131,14 +131,14 @@ def _gather(eqn: Any, axes: Axes) -> bool:
     return operand in batching or (whole and indices is None)
 
 
-def _slice(eqn: Any, axes: Axes) -> bool:
+def _slice(eqn: Any, axes: BatchAxes) -> bool:
     return bool(eqn.outvars[0].aval.shape[axes[0]] == eqn.invars[0].aval.shape[axes[0]])
 
 
 _WINDOW = _neutral(
     window_dimensions=1, window_strides=1, padding=(0, 0), base_dilation=1, window_dilation=1
 )
-_RULES: Mapping[str, Rule] = {
+_RULES: Mapping[str, AxisRule] = {
     "concatenate": _not_along("dimension"),
     "conv_general_dilated": _convolution,
     "gather": _gather,

@@ -18,13 +18,13 @@ from jaxgraph.graph.subgraphs import upstream
 from jaxgraph.ops import storage
 from jaxgraph.ops.numerics import narrow
 
-Function = Callable[..., Any]
+RuleFunction = Callable[..., Any]
 
 
 @dataclass(frozen=True, repr=False)
 class Rule:
     pattern: Pat
-    function: Function
+    function: RuleFunction
 
     @property
     def name(self) -> str:
@@ -128,7 +128,7 @@ class Implementation(Rule):
         return bool(jax.eval_shape(lambda *arrays: self.lower(match, *arrays), *specs))
 
 
-def rewrite(pattern: Pat) -> Callable[[Function], Rewrite]:
+def rewrite(pattern: Pat) -> Callable[[RuleFunction], Rewrite]:
     """Make a rule of a function that builds the ops to replace `pattern`, or returns None.
 
     It gets a `Builder`, then by name each captured tensor as a `Value` and each captured `Op`.
@@ -136,7 +136,7 @@ def rewrite(pattern: Pat) -> Callable[[Function], Rewrite]:
     return lambda function: Rewrite(pattern, _taking(function, pattern, "builder"))
 
 
-def implementation(pattern: Pat) -> Callable[[Function], Implementation]:
+def implementation(pattern: Pat) -> Callable[[RuleFunction], Implementation]:
     """Make a rule of a JAX or Pallas function that computes `pattern`, or returns None.
 
     It gets by name each captured tensor as an array of its own type, and each captured `Op`.
@@ -144,7 +144,7 @@ def implementation(pattern: Pat) -> Callable[[Function], Implementation]:
     return lambda function: Implementation(pattern, _taking(function, pattern))
 
 
-def _taking(function: Function, pattern: Pat, *first: str) -> Function:
+def _taking(function: RuleFunction, pattern: Pat, *first: str) -> RuleFunction:
     try:
         inspect.signature(function).bind(*first, **dict.fromkeys(pattern.names))
     except TypeError as error:

@@ -13,7 +13,7 @@ from jaxgraph.reference.registry import Array, Reference, lookup
 
 Step = Callable[[Op, Sequence[Array]], Sequence[Array]]
 
-BLOCK = 1 << 14  # elements; a formula's temporaries then stay in cache
+EVALUATED_AT_ONCE = 1 << 14  # elements; a formula's temporaries then stay in cache
 BATCH = 1 << 18
 
 
@@ -90,7 +90,7 @@ def blocks(operands: Sequence[Array], *results: Array) -> Iterator[tuple[Array, 
         op_dtypes=[np.dtype(np.float64)] * len(operands) + [y.dtype for y in results],
         order="C",
         casting="unsafe",
-        buffersize=BLOCK,
+        buffersize=EVALUATED_AT_ONCE,
     ) as pieces:
         yield from pieces
 

@@ -12,7 +12,7 @@ from jaxgraph.reference.registry import Array
 
 
 @dataclass(frozen=True)
-class Axis:
+class WindowAxis:
     """Tap j of window o reads position o * stride + j * dilation - before of the large side."""
 
     large: int
@@ -42,7 +42,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Windows:
-    axes: tuple[Axis, ...]
+    axes: tuple[WindowAxis, ...]
 
     @classmethod
     def of(cls, op: Op, large: Sequence[int], small: Sequence[int], kernel: Sequence[int]) -> Self:
@@ -59,7 +59,7 @@ class Windows:
                 before = 0
             else:
                 before = op.attrs["pads_begin"][i]
-            axes.append(Axis(n, m, k, stride, dilation, before))
+            axes.append(WindowAxis(n, m, k, stride, dilation, before))
         return cls(tuple(axes))
 
     @property

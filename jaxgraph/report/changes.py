@@ -10,17 +10,17 @@ from rich.table import Table
 from rich.text import Text
 
 from jaxgraph.driver.timing import Ratio
-from jaxgraph.driver.timing.regression import Change, Entry, Outcome
+from jaxgraph.driver.timing.regression import Change, Entry, Judgement
 from jaxgraph.driver.timing.rounds import CONFIDENCE
 from jaxgraph.report.text import counted, figure, printable, size
 
 _VERSIONS = ("jaxgraph", "jax", "jaxlib", "llvmlite", "numpy", "python")
 _STYLES = {
-    Outcome.SLOWER: "bold red",
-    Outcome.BROKEN: "bold red",
-    Outcome.FASTER: "green",
-    Outcome.FIXED: "green",
-    Outcome.UNCHANGED: "",
+    Judgement.SLOWER: "bold red",
+    Judgement.BROKEN: "bold red",
+    Judgement.FASTER: "green",
+    Judgement.FIXED: "green",
+    Judgement.UNCHANGED: "",
 }
 _HEADINGS = ("old ms", "new ms", f"change ({CONFIDENCE:.0%} CI)", "kernels", "memory", "error")
 
@@ -45,7 +45,7 @@ def print_changes(
         for remark in _remarks(change):
             console.print(printable(f"{change.case}: {remark}"), soft_wrap=True)
     counts = Counter(change.outcome for change in changes)
-    tally = ", ".join(f"{counts[outcome]} {outcome}" for outcome in Outcome if counts[outcome])
+    tally = ", ".join(f"{counts[outcome]} {outcome}" for outcome in Judgement if counts[outcome])
     total = f"{counted(len(changes), 'case')} at a threshold of {threshold * 100:g}%"
     console.print(f"{total}: {tally}", style="bold", soft_wrap=True)
 

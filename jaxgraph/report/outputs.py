@@ -12,7 +12,7 @@ from jaxgraph import reference
 from jaxgraph.compiler.arguments import listing
 from jaxgraph.driver.run import tensor_files
 from jaxgraph.driver.run.inputs import split_key
-from jaxgraph.driver.run.session import Outcome
+from jaxgraph.driver.run.session import RunOutcome
 from jaxgraph.graph import DType, Graph, GraphError, Op, Tensor
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.files import write_atomically
@@ -55,7 +55,7 @@ def targets(graph: Graph, texts: Sequence[str]) -> list[OutputFile]:
     return found
 
 
-def describe(outcome: Outcome, values: int) -> Iterator[str]:
+def describe(outcome: RunOutcome, values: int) -> Iterator[str]:
     """The lines for one run. `values` is how many of each tensor's elements to show; 0 is all."""
     graph, threshold = outcome.request.graph, outcome.request.threshold_ms
     yield from (f"note: {note}" for note in outcome.notes)

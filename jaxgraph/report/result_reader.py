@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from jaxgraph.driver.status import Status
-from jaxgraph.driver.timing.regression import Entry, Results
+from jaxgraph.driver.timing.regression import Entry, SavedResults
 from jaxgraph.graph import GraphError, deserialize
 from jaxgraph.graph.errors import blame
 
 SCHEMA = 1
-MAX_ROUNDS = 1000
+MAX_SAVED_ROUNDS = 1000
 _LARGEST = 1e15
 _HINT = "write one with `jaxgraph bench --json FILE`"
 
 
-def read_results(name: str, variant: str = "fused") -> Results:
+def read_results(name: str, variant: str = "fused") -> SavedResults:
     with blame(source=name):
         document = deserialize.read(Path(name))
         if not isinstance(document, dict) or not isinstance(document.get("cases"), list):
@@ -35,7 +35,7 @@ def read_results(name: str, variant: str = "fused") -> Results:
                 facts[f"{key} of the cases"] = ", ".join(used)
         if facts.get("host of the cases") == facts.get("host"):
             facts.pop("host of the cases", None)
-        return Results(facts, entries)
+        return SavedResults(facts, entries)
 
 
 def _entry(record: object, variant: str, index: int) -> Entry:
@@ -44,8 +44,8 @@ def _entry(record: object, variant: str, index: int) -> Entry:
         raise GraphError(f"{place} has no name", hint=_HINT)
     own = _field(record, variant, dict, place) or {}
     rounds = _field(own, "rounds_ms", list, place) or []
-    if len(rounds) > MAX_ROUNDS:
-        raise GraphError(f"{place} has more than the limit of {MAX_ROUNDS:,} rounds")
+    if len(rounds) > MAX_SAVED_ROUNDS:
+        raise GraphError(f"{place} has more than the limit of {MAX_SAVED_ROUNDS:,} rounds")
     median_ms = own.get("median_ms")
     for ms in rounds if median_ms is None else (median_ms, *rounds):
         if not _is_number(ms) or not 1 / _LARGEST < ms < _LARGEST:

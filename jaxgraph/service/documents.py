@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import orjson
 
 from jaxgraph.graph import GraphError, deserialize
-from jaxgraph.service.messages import Buffer
+from jaxgraph.service.messages import BytesLike
 from jaxgraph.service.refusal import Refusal, mebibytes
 
 T = TypeVar("T")
-Json = dict[str, Any]
+JsonObject = dict[str, Any]
 Reserve = Callable[[int, str], None]  # takes bytes from the budget until the request ends
 
 _BYTES_PER_VALUE = 80  # a Python object, its place in a list, and the parser's node
@@ -22,7 +22,7 @@ _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _NOUNS = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "a boolean"}
 
 
-def inflate(data: Buffer, limit: int, reserve: Reserve) -> memoryview:
+def inflate(data: BytesLike, limit: int, reserve: Reserve) -> memoryview:
     stream, result = zlib.decompressobj(_GZIP_OR_ZLIB), bytearray()
     while not stream.eof:
         try:
@@ -50,7 +50,7 @@ def parsed_bytes(text: bytes) -> int:
     return 3 * len(text) + _BYTES_PER_VALUE * sum(map(text.count, (b",", b"[", b"{")))
 
 
-def parse(data: Buffer, reserve: Reserve) -> Json:
+def parse(data: BytesLike, reserve: Reserve) -> JsonObject:
     """The object in a body. No body at all is an empty object."""
     text = bytes(data)
     reserve(parsed_bytes(text), "parsing the JSON")

@@ -15,7 +15,7 @@ from jaxgraph.frontend.inference import infer_known
 from jaxgraph.graph import Graph, GraphError, Shape, Tensor, deserialize
 from jaxgraph.graph.errors import blame
 from jaxgraph.service.config import VERSION
-from jaxgraph.service.documents import Json, Reserve
+from jaxgraph.service.documents import JsonObject, Reserve
 from jaxgraph.service.footprint import compiled_bytes, estimated_bytes
 from jaxgraph.service.inference import Ports, Response, read_request, write_response
 from jaxgraph.service.ledger import Ledger
@@ -57,7 +57,7 @@ class Hosted:
         self._ledger, self._sizings = ledger, 0
         self._footprints: dict[tuple[Shape, ...], int] = {}
 
-    def metadata(self) -> Json:
+    def metadata(self) -> JsonObject:
         return {
             "name": self.name,
             "versions": [VERSION],
@@ -66,7 +66,7 @@ class Hosted:
             "outputs": self.outputs.describe(),
         }
 
-    def cache(self) -> Json:
+    def cache(self) -> JsonObject:
         info = self.program.cache_info()
         # A request that sizes its signature looks it up twice.
         return info._replace(hits=max(info.hits - self._sizings, 0))._asdict()

@@ -15,8 +15,8 @@ from jaxgraph.graph import GraphError, Tensor
 from jaxgraph.graph.errors import blame
 from jaxgraph.service import tensors
 from jaxgraph.service.config import VERSION
-from jaxgraph.service.documents import Json, Reserve, field, parse
-from jaxgraph.service.messages import Buffer
+from jaxgraph.service.documents import JsonObject, Reserve, field, parse
+from jaxgraph.service.messages import BytesLike
 
 _UNSUPPORTED = ("shared_memory_region", "classification")  # to ignore one would mislead
 _BYTES_PER_JSON_VALUE = 80
@@ -46,7 +46,7 @@ class Ports:
             )
         return name, self.by_name[name]
 
-    def describe(self) -> list[Json]:
+    def describe(self) -> list[JsonObject]:
         listed = ((name, self.by_name[name]) for name in self.names.values())
         return [
             {"name": name, "datatype": tensors.datatype(tensor.dtype), "shape": tensor.shape}
@@ -70,7 +70,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Response:
-    parts: list[Buffer]
+    parts: list[BytesLike]
     json_size: int | None = None  # set when binary tensors follow the JSON
 
     @classmethod
@@ -109,7 +109,7 @@ def write_response(
     entries, binary = [], []
     for wanted in request.outputs:
         array, dtype = np.asarray(results[wanted.tensor.id]), wanted.tensor.dtype
-        entry: Json = {
+        entry: JsonObject = {
             "name": wanted.name,
             "datatype": tensors.datatype(dtype),
             "shape": array.shape,
@@ -121,14 +121,14 @@ def write_response(
             reserve(array.size * _BYTES_PER_JSON_VALUE, f"output {wanted.name} as JSON")
             entry["data"] = tensors.to_json(array, dtype)
         entries.append(entry)
-    document: Json = {"model_name": model, "model_version": VERSION, "outputs": entries}
+    document: JsonObject = {"model_name": model, "model_version": VERSION, "outputs": entries}
     if request.id:
         document["id"] = orjson.Fragment(json.dumps(request.id))  # it may hold lone surrogates
     text = orjson.dumps(document)
     return Response([text, *binary], len(text) if binary else None)
 
 
-def _read_input(entry: Json, tensor: Tensor, binary: memoryview) -> tuple[tensors.Array, int]:
+def _read_input(entry: JsonObject, tensor: Tensor, binary: memoryview) -> tuple[tensors.Array, int]:
     """The array, and how many bytes of `binary` it used."""
     shape = tensors.read_shape(field(entry, "shape", list))
     given, expected = field(entry, "datatype", str), tensors.datatype(tensor.dtype)
@@ -148,7 +148,7 @@ def _read_input(entry: Json, tensor: Tensor, binary: memoryview) -> tuple[tensor
     return tensors.from_bytes(binary[:size], tensor.dtype, shape), size
 
 
-def _wanted(document: Json, outputs: Ports) -> list[Wanted]:
+def _wanted(document: JsonObject, outputs: Ports) -> list[Wanted]:
     all_binary = field(_parameters(document), "binary_data_output", bool, False)
     wanted: dict[int, Wanted] = {}
     everything = [{"name": name} for name in outputs.names.values()]
@@ -162,7 +162,7 @@ def _wanted(document: Json, outputs: Ports) -> list[Wanted]:
     return list(wanted.values())
 
 
-def _parameters(entry: Json) -> Json:
+def _parameters(entry: JsonObject) -> JsonObject:
     parameters = field(entry, "parameters", dict, {})
     for name in _UNSUPPORTED:
         if parameters.get(name):
@@ -170,7 +170,7 @@ def _parameters(entry: Json) -> Json:
     return parameters
 
 
-def _raw_request(inputs: Ports, size: int) -> Json:
+def _raw_request(inputs: Ports, size: int) -> JsonObject:
     """The JSON that a body of bare tensor bytes stands for. Its size settles the first axis."""
     if len(inputs.names) != 1:
         raise GraphError(f"a body without JSON needs a model of one input, not {len(inputs.names)}")

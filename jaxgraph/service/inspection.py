@@ -13,7 +13,7 @@ from jaxgraph.graph.errors import blame, suggest
 from jaxgraph.report.explain.api import Explained, explain
 from jaxgraph.report.result_file import case_record
 from jaxgraph.report.result_reader import SCHEMA
-from jaxgraph.service.documents import Json, Reserve, field
+from jaxgraph.service.documents import JsonObject, Reserve, field
 from jaxgraph.service.footprint import estimated_bytes
 from jaxgraph.service.hosted import Hosted, reshaped
 from jaxgraph.service.inference import Response
@@ -29,7 +29,7 @@ _FIELDS = {
 _VIEWS = {"tree": repr, "dot": Explained.to_dot}
 
 
-def inspect(action: str, model: Hosted, request: Json, reserve: Reserve) -> Response:
+def inspect(action: str, model: Hosted, request: JsonObject, reserve: Reserve) -> Response:
     if stray := next((key for key in request if key not in _FIELDS[action]), None):
         hint = suggest(stray, _FIELDS[action]) or f"its fields are: {', '.join(_FIELDS[action])}"
         raise GraphError(f"{action} has no field {reprlib.repr(stray)}", hint=hint)
@@ -60,7 +60,7 @@ def inspect(action: str, model: Hosted, request: Json, reserve: Reserve) -> Resp
     return Response.of(record)
 
 
-def _at_requested_shapes(model: Hosted, request: Json) -> Graph:
+def _at_requested_shapes(model: Hosted, request: JsonObject) -> Graph:
     shapes = {}
     for entry in field(request, "inputs", list, []):
         name, tensor = model.inputs.find(entry)

@@ -19,7 +19,7 @@ _ONE_WRITE = 64 << 10
 Action = Literal[
     "start", "load", "drop", "metadata", "cache", "infer", "explain", "profile", "bench"
 ]
-Buffer = bytes | bytearray | memoryview
+BytesLike = bytes | bytearray | memoryview
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Stored:
 class Body:
     """An HTTP body as it arrived."""
 
-    data: Buffer = b""
+    data: BytesLike = b""
     encoding: str = ""  # Content-Encoding
     json_size: int | None = None  # Inference-Header-Content-Length
 
@@ -74,7 +74,7 @@ class Reply:
     outgrown: bool = False  # the worker asks to be replaced
 
 
-def frame(message: Job | Reply, payload: Sequence[Buffer]) -> list[Buffer]:
+def frame(message: Job | Reply, payload: Sequence[BytesLike]) -> list[BytesLike]:
     """The pieces to write: one if they are small, and otherwise without a copy."""
     pickled, size = pickle.dumps(message), sum(map(len, payload))
     pieces = [LENGTHS.pack(len(pickled), size) + pickled, *payload]

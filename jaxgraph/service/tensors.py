@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from jaxgraph.graph import DType, GraphError, Shape
 from jaxgraph.graph.limits import MAX_RANK, MAX_TENSOR_BYTES
-from jaxgraph.service.messages import Buffer
+from jaxgraph.service.messages import BytesLike
 
 Array = NDArray[Any]
 
@@ -55,7 +55,7 @@ def read_shape(sizes: list[Any]) -> Shape:
     return tuple(sizes)
 
 
-def from_bytes(data: Buffer, dtype: DType, shape: Shape) -> Array:
+def from_bytes(data: BytesLike, dtype: DType, shape: Shape) -> Array:
     """A view of `data` wherever that is possible."""
     wire = carrier(dtype).numpy
     if len(data) != (size := math.prod(shape) * wire.itemsize):

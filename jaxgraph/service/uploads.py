@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxgraph.graph import GraphError, deserialize
 from jaxgraph.graph.errors import blame
-from jaxgraph.service.documents import Json, Reserve, field, parse, parsed_bytes
+from jaxgraph.service.documents import JsonObject, Reserve, field, parse, parsed_bytes
 from jaxgraph.service.folder import CONSTANT_SUFFIXES, GRAPH_SUFFIX
 
 
@@ -18,7 +18,7 @@ class Upload:
     suffix: str = ""  # of the constants' file
 
 
-def read_upload(request: Json, reserve: Reserve) -> Upload | None:
+def read_upload(request: JsonObject, reserve: Reserve) -> Upload | None:
     """The graph may be a `file:` parameter, the `config` parameter, or the whole request."""
     if "graph" in request:
         return Upload(request)

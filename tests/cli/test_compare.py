@@ -5,7 +5,7 @@ import pytest
 from command import jaxgraph
 from explained import NASTY
 
-from jaxgraph.driver.timing.regression import Entry, Outcome, Results, compare_results
+from jaxgraph.driver.timing.regression import Entry, Judgement, SavedResults, compare_results
 from jaxgraph.report.text import printable
 
 STEADY = [1.0, 1.01, 0.99, 1.02, 0.98, 1.0, 1.01]
@@ -74,9 +74,9 @@ def test_seeded_noise_is_never_flagged_and_a_fifth_more_always_is():
     def results(factor):
         spikes = np.where(rng.random(30) < 0.25, rng.uniform(1, 2, 30), 1)
         rounds = factor * rng.uniform(0.98, 1.02) * rng.uniform(0.99, 1.02, 30) * spikes
-        return Results({}, (Entry("net", "PASSED", np.median(rounds), tuple(rounds)),))
+        return SavedResults({}, (Entry("net", "PASSED", np.median(rounds), tuple(rounds)),))
 
-    for factor, expected in ((1.0, Outcome.UNCHANGED), (1.2, Outcome.SLOWER)):
+    for factor, expected in ((1.0, Judgement.UNCHANGED), (1.2, Judgement.SLOWER)):
         changes = [compare_results(results(1), results(factor), 0.1)[0] for _ in range(10)]
         assert {change.outcome for change in changes} == {expected}
 

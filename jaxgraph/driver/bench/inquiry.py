@@ -14,7 +14,7 @@ from jaxgraph.driver.explain.reading import describe_fusion
 from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.driver.memory import require_memory
 from jaxgraph.driver.results import CaseResult
-from jaxgraph.driver.timing import Run, measure
+from jaxgraph.driver.timing import TimedCall, measure
 from jaxgraph.driver.timing.cold import rotating
 from jaxgraph.driver.timing.contender import Contender
 from jaxgraph.graph import Graph, Tensor
@@ -66,7 +66,7 @@ class Inquiry:
             explanation = replace(explanation, ablations=tuple(found))
         return replace(explanation, notes=tuple(dict.fromkeys(self._notes)))
 
-    def _runner(self, contender: Contender) -> Run:
+    def _runner(self, contender: Contender) -> TimedCall:
         cold = self._settings.cold_cache
         if cold is None:
             return contender.bound

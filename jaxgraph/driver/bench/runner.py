@@ -26,7 +26,7 @@ from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.driver.memory import require_memory
 from jaxgraph.driver.results import CaseResult
 from jaxgraph.driver.status import Status, Verdict
-from jaxgraph.driver.timing import Run, measure
+from jaxgraph.driver.timing import TimedCall, measure
 from jaxgraph.driver.timing.cold import rotating
 from jaxgraph.driver.timing.contender import Contender
 from jaxgraph.driver.timing.rounds import page_fault_notes
@@ -193,7 +193,7 @@ class _Evaluation:
 
     def _time(self, contenders: Mapping[str, Contender]) -> None:
         result, cold = self.result, self.settings.cold_cache
-        runs: dict[str, Run] = {
+        runs: dict[str, TimedCall] = {
             name: rotating(each.bound, each.inputs, cold, result.notes) if cold else each.bound
             for name, each in contenders.items()
         }

@@ -14,7 +14,7 @@ from jaxgraph.compiler.execution import watching
 from jaxgraph.compiler.planning.extensions import implemented, rewritten
 from jaxgraph.driver.cases import Settings
 from jaxgraph.driver.check.checker import VARIANTS
-from jaxgraph.driver.explain.info import describe, implementation
+from jaxgraph.driver.explain.info import describe, implementation_names
 from jaxgraph.driver.results import CaseResult, Variant
 from jaxgraph.driver.status import Status, Verdict
 from jaxgraph.driver.timing import Budget, measure
@@ -76,7 +76,7 @@ def _described(contender: Contender) -> Variant:
         compile_ms=executable.compile_ms,
         partitions=len(executable.partitions),
         kernels=contender.kernel_count,
-        impl=implementation(executable.partitions),
+        impl=implementation_names(executable.partitions),
         temp_bytes=max((each.temp_size_in_bytes for each in analyses if each), default=0),
         transfers=len(executable.transfers),
         transfer_bytes=sum(transfer.tensor.nbytes for transfer in executable.transfers),
@@ -131,7 +131,7 @@ def _first_permitted(
     for options in _fallbacks(settings.options):
         result.events.clear()
         contender = Contender.of(graph, arrays, options)
-        impl = implementation(contender.bound.executable.partitions)
+        impl = implementation_names(contender.bound.executable.partitions)
         names = impl.split("+")
         if options.winograd == "always" and not any("winograd" in name for name in names):
             message = f"no Winograd kernel applies; {impl} would run"

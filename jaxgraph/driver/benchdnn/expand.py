@@ -13,7 +13,7 @@ from jaxgraph.driver.benchdnn.conv.descriptor import parse_descriptor
 from jaxgraph.driver.benchdnn.conv.problem import ConvProblem
 from jaxgraph.driver.benchdnn.conv.setup import ConvSetup
 from jaxgraph.driver.benchdnn.knobs import BY_NAME, KNOBS, OUTER_LOOPS, Knob, Spot
-from jaxgraph.driver.cases import Case, GraphFile, Problem, Settings
+from jaxgraph.driver.cases import Case, GraphFile, GraphRecipe, Settings
 from jaxgraph.driver.status import Status, Verdict
 from jaxgraph.frontend.overrides import Overrides
 from jaxgraph.graph import GraphError
@@ -118,7 +118,7 @@ class _Point:
         except Verdict as verdict:
             self.verdict = self.verdict or verdict
 
-    def _problem(self) -> Problem | None:
+    def _problem(self) -> GraphRecipe | None:
         subject, fields = self.subject, self.fields["problem"]
         if subject.driver == "graph":
             if self.verdict:

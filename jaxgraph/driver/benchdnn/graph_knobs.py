@@ -10,26 +10,28 @@ from jaxgraph.graph.model import Property
 
 
 def parse_in_shapes(text: str) -> dict[int, ShapeSpec]:
-    return values.by_id(text, _shape_spec)
+    return values.parse_by_id(text, _shape_spec)
 
 
 def parse_op_attrs(text: str) -> dict[int, dict[str, str]]:
-    return values.by_id(text, _attributes)
+    return values.parse_by_id(text, _attributes)
 
 
 def parse_op_kinds(text: str) -> dict[int, str]:
-    return values.by_id(text, str)
+    return values.parse_by_id(text, str)
 
 
 def parse_dtypes(text: str) -> DType | dict[int, DType]:
     if ":" in text:
-        return values.by_id(text, lambda name: DType(values.choice(name, list(DType))))
+        return values.parse_by_id(text, lambda name: DType(values.choice(name, list(DType))))
     name = values.choice(text, ("f32", "bf16", "f16", "undef"))
     return {} if name == "undef" else DType(name)
 
 
 def parse_roles(text: str) -> dict[int, Property]:
-    return values.by_id(text, lambda name: cast(Property, values.choice(name, get_args(Property))))
+    return values.parse_by_id(
+        text, lambda name: cast(Property, values.choice(name, get_args(Property)))
+    )
 
 
 def parse_fpmath(text: str) -> FpMath:

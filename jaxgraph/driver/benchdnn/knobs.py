@@ -55,7 +55,7 @@ def _engine(text: str) -> str:
 
 
 def _places(text: str) -> dict[int, str]:
-    return values.by_id(text, _engine)
+    return values.parse_by_id(text, _engine)
 
 
 def _budget_ms(text: str) -> float:

@@ -11,7 +11,7 @@ from jaxgraph.driver.check.overall import Overall
 from jaxgraph.graph import DType, Tensor
 from jaxgraph.reference import Array, store
 
-BLOCK = 1 << 15
+COMPARED_AT_ONCE = 1 << 15
 # Rounding keeps most elements well inside their tolerance; a fault spread thinly does not.
 BULK_LEVEL, BULK_SHARE, BULK_LEAST = 0.25, 0.2, 16
 BLANK_SHARE = 0.95
@@ -162,8 +162,8 @@ class ExpectedOutput:
     ) -> Iterator[tuple[int, Array, Array, Array, Array]]:
         """In blocks: the offset, both values, the error allowed, and the share of that used."""
         dtype, flat, values = self.tensor.dtype, got.reshape(-1), self.value.reshape(-1)
-        for start in range(0, flat.size, BLOCK):
-            block = slice(start, start + BLOCK)
+        for start in range(0, flat.size, COMPARED_AT_ONCE):
+            block = slice(start, start + COMPARED_AT_ONCE)
             mine, want = _saturated(flat[block], dtype), _saturated(values[block], dtype)
             if self.exact:
                 want = _saturated(store(values[block], dtype), dtype)

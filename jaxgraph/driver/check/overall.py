@@ -11,7 +11,7 @@ from jaxgraph.reference import Array
 LEAST_ELEMENTS = 16
 OUTLIER_SHARE, LEAST_OUTLIERS = 0.02, 2  # these are left to the rule for single elements
 LEAST_NOISE = tolerance.F16 / 4  # that rule also sees all that is smaller than this
-NOISES_ALLOWED = 0.75  # an op's noise is a bound, which real errors stay well below
+SCATTER_PER_NOISE = 0.75  # an op's noise is a bound, which real errors stay well below
 HONEST_ERRORS_ALLOWED = 1.3
 STANDARD_ERRORS_ALLOWED = 3.0
 
@@ -38,7 +38,7 @@ class Overall:
     def fault(self, relative: float, honest: "Overall") -> str:
         """What rounding does not explain, given the elements' tolerance and an honest error."""
         noise = max(relative / tolerance.NOISES_ALLOWED, LEAST_NOISE)
-        most_scatter = max(NOISES_ALLOWED * noise, HONEST_ERRORS_ALLOWED * honest.scatter)
+        most_scatter = max(SCATTER_PER_NOISE * noise, HONEST_ERRORS_ALLOWED * honest.scatter)
         # Rounding errors have no common direction, except that of a scalar that was rounded.
         by_chance = min(self.scatter, most_scatter) / math.sqrt(self.weight or 1)
         most_gain = min(2 * noise, tolerance.BF16) + max(

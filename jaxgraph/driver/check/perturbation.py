@@ -16,7 +16,7 @@ from jaxgraph.graph.subgraphs import upstream
 from jaxgraph.ops import reduction_length, traits_of
 from jaxgraph.reference import Array
 
-BLOCK = 1 << 15
+PERTURBED_AT_ONCE = 1 << 15
 # Weak noise measures smooth sensitivity; strong noise reaches every tie that rounding could cross.
 WEAK, STRONG = 1.0, 6.0
 LIFELIKE = 0.5  # a rounding error is about half of the largest that it can be
@@ -68,7 +68,7 @@ class _Run:
         rounds: bool = True,
     ) -> None:
         self.graph, self.amplitude, self.rng = graph, amplitude, np.random.default_rng(seed)
-        self.signs = self.rng.choice(np.array([1, -1], np.float32), 4 * BLOCK)
+        self.signs = self.rng.choice(np.array([1, -1], np.float32), 4 * PERTURBED_AT_ONCE)
         self.wanted, self.winograd, self.rounds = {t.id for t in graph.outputs}, winograd, rounds
         self.results: dict[int, Array] = {}
         self.after_ties: set[int] = set()  # tensors that depend on a quantized result
@@ -130,9 +130,9 @@ class _Run:
     def moved(self, value: Array, distance: Callable[[Array], Array]) -> Array:
         """Each element up or down by the `distance` for its size. Zeros and infinities stay."""
         moved = np.array(value, np.float32, order="C")
-        for start in range(0, moved.size, BLOCK):
-            piece = moved.reshape(-1)[start : start + BLOCK]
-            size, at = np.abs(piece), self.rng.integers(len(self.signs) - BLOCK)
+        for start in range(0, moved.size, PERTURBED_AT_ONCE):
+            piece = moved.reshape(-1)[start : start + PERTURBED_AT_ONCE]
+            size, at = np.abs(piece), self.rng.integers(len(self.signs) - PERTURBED_AT_ONCE)
             shift = distance(size) * (self.signs[at : at + piece.size] * self.amplitude)
             piece += np.where((size > 0) & (size < tolerance.SENTINEL), shift, 0)
             if self.amplitude > 0:

@@ -14,9 +14,9 @@ from multiprocessing.process import BaseProcess
 
 import psutil
 
-Child = tuple[BaseProcess, Connection]
+ChildProcess = tuple[BaseProcess, Connection]
 
-_spares: list[Child] = []
+_spares: list[ChildProcess] = []
 
 
 def start_ahead(module: str) -> None:
@@ -24,11 +24,11 @@ def start_ahead(module: str) -> None:
     _spares.append(_start(module))
 
 
-def new_child() -> Child:
+def new_child() -> ChildProcess:
     return _spares.pop() if _spares else _start(__name__)
 
 
-def _start(module: str) -> Child:
+def _start(module: str) -> ChildProcess:
     context = multiprocessing.get_context("spawn")  # JAX's threads do not survive a fork
     pipe, far_end = context.Pipe()
     process = context.Process(target=_serve, args=(module, far_end), daemon=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from jaxgraph.driver.explain.fusion import Fusion
-from jaxgraph.driver.timing import Budget, Ratio, Run, measure, ratio
+from jaxgraph.driver.timing import Budget, Ratio, TimedCall, measure, ratio
 from jaxgraph.driver.timing.contender import Contender
 from jaxgraph.graph import Graph, GraphError, Tensor
 from jaxgraph.passes.sharing import is_shared
@@ -48,7 +48,7 @@ def ablate_edges(
     arrays: Mapping[int, Array],
     edges: Iterable[Tensor],
     budget: Budget,
-    runner: Callable[[Contender], Run],
+    runner: Callable[[Contender], TimedCall],
 ) -> Iterator[Ablation]:
     """Each cut program takes turns with the fused one, and is freed before the next is built."""
     graph, options, run_fused = fused.program.graph, fused.program.options, runner(fused)

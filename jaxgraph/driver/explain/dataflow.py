@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxgraph.compiler import hlo
-from jaxgraph.compiler.hlo import Computations, Instruction
+from jaxgraph.compiler.hlo import Computations, HloInstruction
 from jaxgraph.driver.explain.labels import PRODUCTS
 
 Ref = tuple[str, int]  # a buffer: the instruction that writes it, and its place among the results
@@ -24,7 +24,7 @@ _CODE_KEY = re.compile(r"\bkey = (\d+)")
 @dataclass(frozen=True)
 class Write:
     ref: Ref
-    array: hlo.Array
+    array: hlo.ArrayType
     op_ids: set[int]  # the ops of the last instruction that worked on it
 
 
@@ -103,7 +103,7 @@ class Dataflow:
             return refs[int(_INDEX.findall(instruction.attributes)[0]) :][:1]
         return refs
 
-    def _last_ops(self, instruction: Instruction, index: int) -> set[int]:
+    def _last_ops(self, instruction: HloInstruction, index: int) -> set[int]:
         if instruction.opcode != "fusion":
             return instruction.op_ids
         body = self._computations[instruction.callees[0]]
@@ -118,7 +118,7 @@ class Dataflow:
 class _Values:
     """Value numbering across fusions: equal instructions on equal operands get one number."""
 
-    def __init__(self, computations: Computations, entry: Sequence[Instruction]) -> None:
+    def __init__(self, computations: Computations, entry: Sequence[HloInstruction]) -> None:
         self._computations = computations
         self._numbers: dict[Hashable, int] = {}
         self.computed: dict[str, dict[int, set[int]]] = defaultdict(dict)  # by kernel
@@ -126,7 +126,7 @@ class _Values:
         for instruction in entry:
             known[instruction.name] = self._number(instruction, known, instruction.name)
 
-    def _number(self, instruction: Instruction, known: Mapping[str, int], kernel: str) -> int:
+    def _number(self, instruction: HloInstruction, known: Mapping[str, int], kernel: str) -> int:
         operands = tuple(known[name] for name in instruction.operands)
         if instruction.opcode == "fusion":
             body = self._computations[instruction.callees[0]]
@@ -149,11 +149,11 @@ class _Values:
         return number
 
 
-def _root(body: Sequence[Instruction]) -> Instruction:
+def _root(body: Sequence[HloInstruction]) -> HloInstruction:
     return next(instruction for instruction in body if instruction.is_root)
 
 
-def _emitter(instruction: Instruction) -> str:
+def _emitter(instruction: HloInstruction) -> str:
     if instruction.opcode == "fusion":
         *_, names = _FUSION_KIND.findall(instruction.attributes)
         return f"{''.join(names).lower()} fusion"

@@ -11,7 +11,7 @@ from jaxgraph.driver.explain.fusion import Fusion, KernelInfo
 from jaxgraph.driver.explain.profile import Profile, profile_kernels
 from jaxgraph.driver.explain.reading import describe_fusion
 from jaxgraph.driver.explain.roofline import Roofline, Standing, measure_rooflines, standing
-from jaxgraph.driver.timing import Budget, Run, Timing
+from jaxgraph.driver.timing import Budget, TimedCall, Timing
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Explanation:
 
 
 def explain_bound(
-    bound: Bound, case: str, profile: Budget | None = None, run: Run | None = None
+    bound: Bound, case: str, profile: Budget | None = None, run: TimedCall | None = None
 ) -> Explanation:
     """Describe a bound program, and with a budget, profile it. `run` stands in for calling it."""
     fusion = describe_fusion(bound.executable)

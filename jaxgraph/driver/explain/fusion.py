@@ -60,7 +60,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Transfer:
+class TransferInfo:
     """A tensor that each run moves to the device of a partition."""
 
     tensor: Tensor
@@ -94,7 +94,7 @@ class Fusion:
     partitions: tuple[Part, ...]
     kernels: tuple[KernelInfo, ...]
     buffers: tuple[Buffer, ...]
-    transfers: tuple[Transfer, ...]
+    transfers: tuple[TransferInfo, ...]
     removed: Mapping[int, str]  # by op id, why no kernel holds it
     recomputed: Mapping[int, tuple[int, ...]]  # by op id, the kernels that repeat its work
     declined: Mapping[int, str]  # by op id, why no generated kernel took it

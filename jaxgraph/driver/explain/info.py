@@ -53,7 +53,7 @@ def describe(event: Event) -> EventInfo:
         inputs=graph.inputs,
         outputs=graph.outputs,
         fpmath=partition.fpmath,
-        impl=implementation([partition]),
+        impl=implementation_names([partition]),
     )
 
 
@@ -86,7 +86,7 @@ def _describe_transfer(transfer: Transfer, ms: float) -> EventInfo:
     )
 
 
-def implementation(partitions: Iterable[Partition]) -> str:
+def implementation_names(partitions: Iterable[Partition]) -> str:
     """The names of the implementations that run, once each, in order."""
     return "+".join(dict.fromkeys(step.impl for each in partitions for step in each.steps))
 

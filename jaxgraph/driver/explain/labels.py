@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from jaxgraph.compiler import Partition, hlo
-from jaxgraph.compiler.hlo import Computations, Instruction
+from jaxgraph.compiler.hlo import Computations, HloInstruction
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops import traits_of
 
@@ -30,7 +30,7 @@ def restore_labels(entry: str, computations: Computations, partition: Partition)
 
 
 def _of_products(
-    body: Sequence[Instruction], inside: Computations, partition: Partition
+    body: Sequence[HloInstruction], inside: Computations, partition: Partition
 ) -> dict[str, str]:
     """A rewritten product still depends on the parameters that its op does, and on no others."""
     products = {name: [i for i in each if i.opcode in PRODUCTS] for name, each in inside.items()}
@@ -56,7 +56,7 @@ def _of_products(
     return scopes
 
 
-def _of_partial_reductions(body: Sequence[Instruction], inside: Computations) -> dict[str, str]:
+def _of_partial_reductions(body: Sequence[HloInstruction], inside: Computations) -> dict[str, str]:
     """A long reduction becomes a chain of windows, of which only the last link keeps its label."""
     scopes: dict[str, str] = {}
     feeds: dict[str, str] = {}  # by instruction, the scope of the reduction that it leads to
@@ -72,12 +72,12 @@ def _of_partial_reductions(body: Sequence[Instruction], inside: Computations) ->
     return scopes
 
 
-def _labelled(instruction: Instruction, scope: str) -> Instruction:
+def _labelled(instruction: HloInstruction, scope: str) -> HloInstruction:
     label = f', metadata={{op_name="{scope}"}}'
     return replace(instruction, attributes=instruction.attributes + label)
 
 
-def _upstream(body: Sequence[Instruction]) -> dict[str, frozenset[int]]:
+def _upstream(body: Sequence[HloInstruction]) -> dict[str, frozenset[int]]:
     found: dict[str, frozenset[int]] = {}
     for each in body:
         own = frozenset([int(each.arguments)] if each.opcode == "parameter" else [])

@@ -13,7 +13,7 @@ import jax
 
 from jaxgraph.compiler import Executable, events
 from jaxgraph.driver.explain.fusion import Fusion
-from jaxgraph.driver.timing import Budget, Run, measure
+from jaxgraph.driver.timing import Budget, TimedCall, measure
 from jaxgraph.driver.timing.rounds import MIN_ROUNDS
 from jaxgraph.graph import GraphError
 from jaxgraph.kernels.step import UNWRITTEN
@@ -39,13 +39,15 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class Span:
+class TraceSpan:
     name: str
     start_ns: float
     end_ns: float
 
 
-def profile_kernels(executable: Executable, run: Run, fusion: Fusion, budget: Budget) -> Profile:
+def profile_kernels(
+    executable: Executable, run: TimedCall, fusion: Fusion, budget: Budget
+) -> Profile:
     """`run` is a `Bound` of `executable`. Profiled and plain runs take turns, as machines drift."""
     numbers = {(kernel.partition, kernel.name): kernel.number for kernel in fusion.kernels}
     turn = replace(budget, ms=budget.ms / MIN_ROUNDS / 2)
@@ -72,7 +74,7 @@ def profile_kernels(executable: Executable, run: Run, fusion: Fusion, budget: Bu
     )
 
 
-def share_time(spans: Sequence[Span]) -> dict[str, float]:
+def share_time(spans: Sequence[TraceSpan]) -> dict[str, float]:
     """Nanoseconds by name. Kernels that run at once share that stretch equally."""
     edges = [(span.start_ns, True, n) for n, span in enumerate(spans)]
     edges += [(span.end_ns, False, n) for n, span in enumerate(spans)]
@@ -86,7 +88,9 @@ def share_time(spans: Sequence[Span]) -> dict[str, float]:
     return totals
 
 
-def _traced_runs(executable: Executable, run: Run, count: int) -> Iterator[list[list[Span]]]:
+def _traced_runs(
+    executable: Executable, run: TimedCall, count: int
+) -> Iterator[list[list[TraceSpan]]]:
     """For each run, the spans of each partition. Kernels' names are unique only within one."""
     numbers = {partition: n for n, partition in enumerate(executable.partitions)}
 
@@ -113,10 +117,10 @@ def _traced_runs(executable: Executable, run: Run, count: int) -> Iterator[list[
         yield groups[index * len(numbers) :][: len(numbers)]
 
 
-def _between_marks(data: jax.profiler.ProfileData) -> list[list[Span]]:
+def _between_marks(data: jax.profiler.ProfileData) -> list[list[TraceSpan]]:
     seen = [event for plane in data.planes for line in plane.lines for event in line.events]
-    groups: list[list[Span]] = []
-    spans: list[Span] = []
+    groups: list[list[TraceSpan]] = []
+    spans: list[TraceSpan] = []
     latest: dict[str, int] = {}
     for event in sorted(seen, key=lambda event: event.start_ns):
         name, end_ns = event.name, event.start_ns + event.duration_ns
@@ -130,5 +134,5 @@ def _between_marks(data: jax.profiler.ProfileData) -> list[list[Span]]:
             if instruction.startswith(UNWRITTEN):  # it only holds the workspace
                 continue
             latest[instruction] = len(spans)
-            spans.append(Span(instruction, event.start_ns, end_ns))
+            spans.append(TraceSpan(instruction, event.start_ns, end_ns))
     return groups

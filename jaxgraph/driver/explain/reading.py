@@ -10,7 +10,7 @@ from jaxgraph.compiler import Executable, Partition, hlo
 from jaxgraph.compiler.devices import engine_name
 from jaxgraph.compiler.planning.plan import Plan
 from jaxgraph.driver.explain.dataflow import Dataflow, Launch, Ref, Write
-from jaxgraph.driver.explain.fusion import Buffer, Fusion, KernelInfo, Part, Transfer
+from jaxgraph.driver.explain.fusion import Buffer, Fusion, KernelInfo, Part, TransferInfo
 from jaxgraph.driver.explain.labels import restore_labels
 from jaxgraph.graph import Graph, Op, Tensor
 from jaxgraph.kernels.step import Step
@@ -49,7 +49,7 @@ def describe_fusion(executable: Executable) -> Fusion:
         kernels=kernels,
         buffers=tuple(_buffers(executable, flows, placed, kernels)),
         transfers=tuple(
-            Transfer(each.tensor, each.source, each.target, partitions.index(each.reader))
+            TransferInfo(each.tensor, each.source, each.target, partitions.index(each.reader))
             for each in executable.transfers
         ),
         removed={i: why for i, why in _fates(executable.plan).items() if i not in launched},

@@ -23,12 +23,12 @@ from jaxgraph.reference.axes import along
 ATTEMPTS = ((1.0, 0.0), (0.3, 0.0), (4.0, 0.25), (1.0, 1.0), (1.0, -1.0))
 DROPOUT_RATE = 0.25
 
-Values = dict[int, Array]
+InputArrays = dict[int, Array]
 
 
 def sample_inputs(
     graph: Graph, seed: int = 0, *, attempt: int = 0, given: Mapping[int, Array] | None = None
-) -> Values:
+) -> InputArrays:
     """A value for every input of `graph` but those `given`, which are kept as they are.
 
     Sizes are chosen so that results stay finite and quantized ones off saturation.
@@ -55,7 +55,7 @@ def _vary(fill: Fill, attempt: int) -> Fill:
 
 
 def _special_operands(
-    graph: Graph, op: Op, values: Values, rng: np.random.Generator
+    graph: Graph, op: Op, values: InputArrays, rng: np.random.Generator
 ) -> Iterator[tuple[Tensor, Array]]:
     """Operands of `op` for which plain noise will not do."""
     traits, first = traits_of(op), op.inputs[0]
@@ -77,7 +77,7 @@ def _special_operands(
         yield from _near_epsilon(graph, op, values)
 
 
-def _forward_result(op: Op, tensor: Tensor, values: Values) -> Iterator[tuple[Tensor, Array]]:
+def _forward_result(op: Op, tensor: Tensor, values: InputArrays) -> Iterator[tuple[Tensor, Array]]:
     """A gradient that takes the forward op's result gets one that the op could have given."""
     if tensor.id in values:
         attrs = {"mode": "none", **op.attrs}
@@ -85,7 +85,7 @@ def _forward_result(op: Op, tensor: Tensor, values: Values) -> Iterator[tuple[Te
         yield tensor, reference.evaluate(forward, [values[tensor.id]])[0]
 
 
-def _near_epsilon(graph: Graph, op: Op, values: Values) -> Iterator[tuple[Tensor, Array]]:
+def _near_epsilon(graph: Graph, op: Op, values: InputArrays) -> Iterator[tuple[Tensor, Array]]:
     """Bring every fourth variance down to about epsilon, where a wrong epsilon shows."""
     x, traits = op.inputs[0], traits_of(op)
     if traits.normalizes == "rows":

@@ -26,13 +26,13 @@ _SATURATING = 2**30  # a bound this large only guards against overflow
 
 
 @dataclass(frozen=True)
-class Linear:
+class LinearForm:
     """A constant, plus multiples of inputs, plus positions that each run from 0 to a span."""
 
     constant: float = 0.0
     inputs: Mapping[int, float] = field(default_factory=dict)  # the factor on each, by tensor id
     spans: tuple[float, ...] = ()
-    columns: tuple["Linear | None", ...] = ()  # if it is an index vector, each of its components
+    columns: tuple["LinearForm | None", ...] = ()  # the components, if it is an index vector
 
     @property
     def is_constant(self) -> bool:
@@ -44,29 +44,29 @@ class Linear:
         low, high = (sum(end(span, 0) for span in self.spans) for end in (min, max))
         return self.constant + low, self.constant + high
 
-    def times(self, factor: float) -> "Linear":
+    def times(self, factor: float) -> "LinearForm":
         inputs = {i: own * factor for i, own in self.inputs.items() if factor}
-        return Linear(self.constant * factor, inputs, tuple(s * factor for s in self.spans))
+        return LinearForm(self.constant * factor, inputs, tuple(s * factor for s in self.spans))
 
-    def plus(self, other: "Linear") -> "Linear":
+    def plus(self, other: "LinearForm") -> "LinearForm":
         ids = {**self.inputs, **other.inputs}
         sums = {i: self.inputs.get(i, 0) + other.inputs.get(i, 0) for i in ids}
         inputs = {i: factor for i, factor in sums.items() if factor}
-        return Linear(self.constant + other.constant, inputs, self.spans + other.spans)
+        return LinearForm(self.constant + other.constant, inputs, self.spans + other.spans)
 
 
-Forms = Sequence[Linear | None]  # None for a value that is no such form
+Forms = Sequence[LinearForm | None]  # None for a value that is no such form
 
 
 @dataclass
 class Uses:
-    indices: list[tuple[Linear, int]] = field(default_factory=list)  # each with its largest value
-    thresholds: list[Linear] = field(default_factory=list)  # a mask depends on the sign of each
+    indices: list[tuple[LinearForm, int]] = field(default_factory=list)  # with the largest value
+    thresholds: list[LinearForm] = field(default_factory=list)  # a mask depends on the sign of each
 
 
 def find_uses(graph: Graph) -> Uses:
-    forms: dict[int, Linear | None] = {
-        t.id: Linear(inputs={t.id: 1.0})
+    forms: dict[int, LinearForm | None] = {
+        t.id: LinearForm(inputs={t.id: 1.0})
         for t in graph.inputs
         if t.dtype.is_integer and any(_may_index(op) for op in graph.consumers[t.id])
     }
@@ -118,19 +118,19 @@ class _Reader:
                 self.uses.thresholds.append(difference)
             else:  # one-hot: the inputs must reach each position
                 low, high = difference.bounds
-                self.uses.indices.append((Linear(high, difference.inputs), int(high - low)))
+                self.uses.indices.append((LinearForm(high, difference.inputs), int(high - low)))
 
 
-def _known(value: Any) -> Linear | None:
+def _known(value: Any) -> LinearForm | None:
     """A constant, or a table of whole numbers such as `np.arange`."""
     array = np.asarray(value)
     if array.dtype.kind not in ("iuf" if array.size == 1 else "iu") or not array.size:
         return None
     low, high = float(array.min()), float(array.max())
-    return Linear(low, spans=(high - low,) * (array.size > 1)) if np.isfinite(low) else None
+    return LinearForm(low, spans=(high - low,) * (array.size > 1)) if np.isfinite(low) else None
 
 
-def _indices(equation: Any, operands: Forms) -> list[tuple[Linear | None, int]]:
+def _indices(equation: Any, operands: Forms) -> list[tuple[LinearForm | None, int]]:
     """The operands that select a place, each with the largest value that is in range."""
     name, params = equation.primitive.name, equation.params
     shapes = [getattr(atom.aval, "shape", ()) for atom in equation.invars]
@@ -157,10 +157,10 @@ def _indices(equation: Any, operands: Forms) -> list[tuple[Linear | None, int]]:
     return [(x, shapes[0][axis] - sizes[axis]) for x, axis in zip(columns, axes, strict=True)]
 
 
-def _result(equation: Any, operands: Forms) -> Linear | None:
+def _result(equation: Any, operands: Forms) -> LinearForm | None:
     name, params = equation.primitive.name, equation.params
     if name == "iota":
-        return Linear(spans=(params["shape"][params["dimension"]] - 1,))
+        return LinearForm(spans=(params["shape"][params["dimension"]] - 1,))
     if name in _KEEP_FIRST:
         return operands[0]
     if name in _CHOICES:  # they wrap or clip what is out of range, and the first leaves it be
@@ -170,18 +170,18 @@ def _result(equation: Any, operands: Forms) -> Linear | None:
         whole = _most_telling(operands)
         return whole and replace(whole, columns=tuple(operands))
     match name, operands:
-        case "neg", [Linear() as x]:
+        case "neg", [LinearForm() as x]:
             return x.times(-1)
-        case "add" | "sub", [Linear() as x, Linear() as y]:
+        case "add" | "sub", [LinearForm() as x, LinearForm() as y]:
             return x.plus(y.times(1 if name == "add" else -1))
-        case "mul", [Linear() as x, Linear() as y] if x.is_constant or y.is_constant:
+        case "mul", [LinearForm() as x, LinearForm() as y] if x.is_constant or y.is_constant:
             return y.times(x.constant) if x.is_constant else x.times(y.constant)
-        case "div", [Linear() as x, Linear() as y] if y.is_constant and y.constant:
+        case "div", [LinearForm() as x, LinearForm() as y] if y.is_constant and y.constant:
             return x.times(1 / y.constant)
     return None
 
 
-def _most_telling(forms: Forms) -> Linear | None:
+def _most_telling(forms: Forms) -> LinearForm | None:
     """The first with inputs, or else the first with positions, or else the first."""
     ordinary = (x for x in forms if x and abs(x.constant) < _SATURATING)
     return max(ordinary, key=lambda x: 2 if x.inputs else bool(x.spans), default=None)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import ml_dtypes
 import numpy as np
 
-from jaxgraph.driver.fill.integer_uses import Linear, Uses, find_uses
+from jaxgraph.driver.fill.integer_uses import LinearForm, Uses, find_uses
 from jaxgraph.graph import Graph, Tensor
 from jaxgraph.reference import Array, store
 
@@ -75,7 +75,7 @@ def _thresholds(
     return values
 
 
-def _aligning_lengths(form: Linear) -> dict[int, int]:
+def _aligning_lengths(form: LinearForm) -> dict[int, int]:
     """A bottom-right causal mask compares row + keys - queries with the column."""
     rising, falling = ([i for i, by in form.inputs.items() if by == sign] for sign in (1, -1))
     if len(form.spans) != 2 or not rising or not falling or math.prod(form.spans) > 0:
@@ -84,7 +84,7 @@ def _aligning_lengths(form: Linear) -> dict[int, int]:
     return {rising[0]: int(1 - down), falling[0]: int(1 + up)}
 
 
-def _crossing(form: Linear, unknown: int, values: Mapping[int, Array]) -> tuple[float, float]:
+def _crossing(form: LinearForm, unknown: int, values: Mapping[int, Array]) -> tuple[float, float]:
     """The values of an input, not below 0, between which `form` takes both signs."""
     settled = (i for i in form.inputs if i in values and values[i].size)
     others = sum(form.inputs[i] * float(values[i].astype(np.float64).min()) for i in settled)

@@ -24,7 +24,7 @@ _THRESHOLD_BUDGET = Budget(ms=200)
 
 
 @dataclass(frozen=True)
-class Request:
+class RunRequest:
     case: Case
     graph: Graph
     sources: Sources = field(default_factory=Sources)
@@ -35,8 +35,8 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    request: Request
+class RunOutcome:
+    request: RunRequest
     bound: Bound = field(repr=False)
     outputs: Mapping[Tensor, Array]
     intermediates: Mapping[Tensor, Array]
@@ -63,7 +63,7 @@ class Session:
             kept = sum(program.cache_info().misses for program in self._programs.values())
             return kept + self._evicted_compiles
 
-    def run(self, request: Request) -> Outcome:
+    def run(self, request: RunRequest) -> RunOutcome:
         settings, notes = request.case.settings, list(request.notes)
         _require_memory(request.graph, request)
         declared, arrays = gather(request.graph, request.sources, settings.seed, notes)
@@ -86,7 +86,7 @@ class Session:
         inner = (
             self._intermediates(graph, arrays, settings.options) if request.intermediates else {}
         )
-        return Outcome(request, bound, outputs, inner, (ready - start) * 1e3, run_ms, notes)
+        return RunOutcome(request, bound, outputs, inner, (ready - start) * 1e3, run_ms, notes)
 
     def _intermediates(
         self, graph: Graph, arrays: Mapping[int, Array], options: Options
@@ -112,7 +112,7 @@ class Session:
         return program.bind({t.id: arrays[t.id] for t in program.inputs})
 
 
-def _require_memory(graph: Graph, request: Request) -> None:
+def _require_memory(graph: Graph, request: RunRequest) -> None:
     try:
         require_memory(graph, replace(request.case.settings, mode="R"))
     except Verdict as verdict:

@@ -13,7 +13,7 @@ import jax
 from jaxgraph.compiler import Bound, Executable
 from jaxgraph.compiler.arguments import accept
 from jaxgraph.driver import values
-from jaxgraph.driver.timing.rounds import Run
+from jaxgraph.driver.timing.rounds import TimedCall
 from jaxgraph.kernels.caches import total_cache_bytes
 
 MAX_COPIES = 2000
@@ -47,7 +47,9 @@ def cache_bytes() -> int:
     return total_cache_bytes() or _ASSUMED_CACHE_BYTES
 
 
-def rotating(bound: Bound, inputs: Mapping[int, Any], cold: ColdCache, notes: list[str]) -> Run:
+def rotating(
+    bound: Bound, inputs: Mapping[int, Any], cold: ColdCache, notes: list[str]
+) -> TimedCall:
     """Like `bound`, but each call works on the copy that has lain unused for longest."""
     executable = bound.executable
     copied_bytes = sum(x.nbytes for resident in executable.resident for x in resident.values())

@@ -31,12 +31,12 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Results:
+class SavedResults:
     environment: Mapping[str, str]
     entries: tuple[Entry, ...]
 
 
-class Outcome(StrEnum):
+class Judgement(StrEnum):
     SLOWER = "slower"
     BROKEN = "broken"  # it ran before, and does not now
     FASTER = "faster"
@@ -54,21 +54,21 @@ class Change:
     case: str
     old: Entry | None
     new: Entry | None
-    outcome: Outcome
+    outcome: Judgement
     time: Ratio | None = None  # new over old
     doubt: str = ""  # why the change counts as noise
 
     @property
     def is_regression(self) -> bool:
-        return self.outcome in (Outcome.SLOWER, Outcome.BROKEN)
+        return self.outcome in (Judgement.SLOWER, Judgement.BROKEN)
 
     @property
     def is_missing(self) -> bool:
         """The new file lacks the case, or its time, and so could hide a regression."""
-        return self.outcome in (Outcome.REMOVED, Outcome.NO_LONGER_TIMED)
+        return self.outcome in (Judgement.REMOVED, Judgement.NO_LONGER_TIMED)
 
 
-def compare_results(old: Results, new: Results, threshold: float) -> list[Change]:
+def compare_results(old: SavedResults, new: SavedResults, threshold: float) -> list[Change]:
     """Cases pair up by name, and repeats of one in their order. A `threshold` of 0.1 is 10%."""
     before, after = _by_key(old.entries), _by_key(new.entries)
     return [
@@ -76,7 +76,7 @@ def compare_results(old: Results, new: Results, threshold: float) -> list[Change
     ]
 
 
-def environment_changes(old: Results, new: Results) -> dict[str, tuple[str, str]]:
+def environment_changes(old: SavedResults, new: SavedResults) -> dict[str, tuple[str, str]]:
     pairs = {
         key: (old.environment.get(key, "unknown"), new.environment.get(key, "unknown"))
         for key in {**old.environment, **new.environment}
@@ -95,18 +95,18 @@ def _by_key(entries: Iterable[Entry]) -> dict[tuple[str, int], Entry]:
 
 def _change(case: str, old: Entry | None, new: Entry | None, threshold: float) -> Change:
     if old is None or new is None:
-        return Change(case, old, new, Outcome.REMOVED if old else Outcome.ADDED)
+        return Change(case, old, new, Judgement.REMOVED if old else Judgement.ADDED)
     if (old.status in _SOUND) != (new.status in _SOUND):
-        return Change(case, old, new, Outcome.BROKEN if old.status in _SOUND else Outcome.FIXED)
+        return Change(case, old, new, Judgement.BROKEN if old.status in _SOUND else Judgement.FIXED)
     before, after = _rounds(old), _rounds(new)
     if not before or not after:
-        return Change(case, old, new, Outcome.NO_LONGER_TIMED if before else Outcome.UNTIMED)
+        return Change(case, old, new, Judgement.NO_LONGER_TIMED if before else Judgement.UNTIMED)
     time = _slowdown(before, after)
     if 1 / (1 + threshold) <= time.value <= 1 + threshold:
-        return Change(case, old, new, Outcome.UNCHANGED, time)
+        return Change(case, old, new, Judgement.UNCHANGED, time)
     if doubt := _doubt(time, min(after) / min(before), threshold):
-        return Change(case, old, new, Outcome.NOISY, time, doubt)
-    return Change(case, old, new, Outcome.SLOWER if time.value > 1 else Outcome.FASTER, time)
+        return Change(case, old, new, Judgement.NOISY, time, doubt)
+    return Change(case, old, new, Judgement.SLOWER if time.value > 1 else Judgement.FASTER, time)
 
 
 def _slowdown(before: list[float], after: list[float]) -> Ratio:

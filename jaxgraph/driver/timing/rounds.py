@@ -14,7 +14,7 @@ from time import perf_counter
 
 import numpy as np
 
-Run = Callable[[], object]  # does the work once, and returns when it is complete
+TimedCall = Callable[[], object]  # does the work once, and returns when it is complete
 
 MIN_ROUNDS = 5
 MAX_ROUNDS = 30
@@ -82,7 +82,7 @@ class Ratio:
         return low <= 1 + NOISE_FLOOR and high >= 1 / (1 + NOISE_FLOOR)
 
 
-def measure(contenders: Mapping[str, Run], budget: Budget) -> dict[str, Timing]:
+def measure(contenders: Mapping[str, TimedCall], budget: Budget) -> dict[str, Timing]:
     """Warm the contenders up, then time them in turns. Round i is the same moment for all."""
     share_ms = budget.ms / len(contenders)
     cost_ms = {
@@ -139,13 +139,13 @@ def ratio(over: Sequence[float], under: Sequence[float]) -> Ratio:
     return Ratio(value, (min(float(low), value), max(float(high), value)))
 
 
-def _warm_up(run: Run, duration_ms: float) -> float:
+def _warm_up(run: TimedCall, duration_ms: float) -> float:
     """Run until warm, and return what one run costs."""
     run()  # the first run pays for page faults
     return statistics.median(_time_for(run, duration_ms))
 
 
-def _time_for(run: Run, duration_ms: float) -> list[float]:
+def _time_for(run: TimedCall, duration_ms: float) -> list[float]:
     deadline = perf_counter() + duration_ms / 1e3
     samples = [_time(run)]
     while perf_counter() + samples[-1] / 1e3 < deadline and len(samples) < _MAX_RUNS_PER_ROUND:
@@ -161,7 +161,7 @@ def _page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
-def _time(run: Run) -> float:
+def _time(run: TimedCall) -> float:
     start = perf_counter()
     run()
     return (perf_counter() - start) * 1e3

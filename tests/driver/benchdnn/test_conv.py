@@ -8,7 +8,7 @@ from jaxgraph import compile, reference
 from jaxgraph.compiler import Bound
 from jaxgraph.driver.bench.runner import run_case
 from jaxgraph.driver.benchdnn.commandline import CommandLine
-from jaxgraph.driver.benchdnn.conv.descriptor import Axis, Descriptor, parse_descriptor
+from jaxgraph.driver.benchdnn.conv.descriptor import Descriptor, SpatialAxis, parse_descriptor
 from jaxgraph.graph import GraphError, serialize
 from jaxgraph.ops import total_flops
 
@@ -39,7 +39,9 @@ def test_canonical_omits_nothing_and_deconv_grows():
 def test_printed_descriptors_read_back():
     rng = random.Random(0)
     for _ in range(200):
-        choices = [Axis(*(rng.randint(low, 3) for low in (1, 1, 1, 1, 0, 0))) for _ in range(2)]
+        choices = [
+            SpatialAxis(*(rng.randint(low, 3) for low in (1, 1, 1, 1, 0, 0))) for _ in range(2)
+        ]
         axes = tuple(rng.choices(choices, k=rng.randint(1, 3)))
         descriptor = Descriptor(rng.randint(1, 3), 4, 6, axes, g=2, name="x")
         assert parse_descriptor(descriptor.text(rng.random() < 0.5)) == descriptor

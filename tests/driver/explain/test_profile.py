@@ -4,7 +4,7 @@ from explained import two_layers
 
 from jaxgraph import Builder, GraphError, load, sample_inputs
 from jaxgraph.compiler import Options
-from jaxgraph.driver.explain.profile import Span, profile_kernels, share_time
+from jaxgraph.driver.explain.profile import TraceSpan, profile_kernels, share_time
 from jaxgraph.driver.explain.reading import describe_fusion
 from jaxgraph.driver.explain.roofline import Roofline, product_type, standing
 from jaxgraph.driver.timing import Budget
@@ -44,7 +44,12 @@ def test_kernels_of_one_name_in_different_partitions_are_timed_apart():
 
 
 def test_kernels_that_overlap_share_the_time():
-    spans = [Span("a", 0, 10), Span("b", 6, 12), Span("c", 20, 21), Span("d", 21, 21)]
+    spans = [
+        TraceSpan("a", 0, 10),
+        TraceSpan("b", 6, 12),
+        TraceSpan("c", 20, 21),
+        TraceSpan("d", 21, 21),
+    ]
     assert share_time(spans) == {"a": 8, "b": 4, "c": 1, "d": 0}
 
 

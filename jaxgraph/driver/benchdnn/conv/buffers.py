@@ -22,7 +22,7 @@ _POST_OP_BASE = 32768
 
 
 @dataclass(frozen=True)
-class Buffer:
+class ConvBuffer:
     name: str
     content: bytes = field(repr=False)
 
@@ -39,7 +39,7 @@ def post_op_argument(position: int, argument: int) -> int:
     return _POST_OP_BASE * (position + 1) | argument
 
 
-def read_buffers(prefix: str) -> Mapping[int, Buffer]:
+def read_buffers(prefix: str) -> Mapping[int, ConvBuffer]:
     """Each file `PREFIX.ID.bin`, by its id."""
     buffers = {}
     for name in glob.glob(f"{glob.escape(prefix)}.*.bin"):  # noqa: PTH207
@@ -53,6 +53,6 @@ def read_buffers(prefix: str) -> Mapping[int, Buffer]:
 
 
 @lru_cache(maxsize=32)
-def _read(path: Path, modified_ns: int) -> Buffer:
+def _read(path: Path, modified_ns: int) -> ConvBuffer:
     """The cases of a sweep share one copy."""
-    return Buffer(str(path), read_bytes(path, MAX_FILE_BYTES))
+    return ConvBuffer(str(path), read_bytes(path, MAX_FILE_BYTES))

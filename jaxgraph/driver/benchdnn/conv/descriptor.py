@@ -13,7 +13,7 @@ _DEFAULT_BATCH = 2
 
 
 @dataclass(frozen=True)
-class Axis:
+class SpatialAxis:
     """One spatial axis, under the descriptor's letters."""
 
     i: int  # input size
@@ -38,7 +38,7 @@ class Descriptor:
     mb: int
     ic: int
     oc: int
-    axes: tuple[Axis, ...]  # depth, height, width: the last one to three of them
+    axes: tuple[SpatialAxis, ...]  # depth, height, width: the last one to three of them
     g: int | None = None  # None where it was not written
     name: str = ""
     deconv: bool = False
@@ -118,7 +118,7 @@ def _letters(keys: dict[str, int]) -> str:
     return letters
 
 
-def _axis(keys: dict[str, int], letter: str, deconv: bool) -> Axis:
+def _axis(keys: dict[str, int], letter: str, deconv: bool) -> SpatialAxis:
     i, o, k, s, p, d = (keys.get(key + letter) for key in "iokspd")
     if not i or not k:
         raise GraphError(f"the descriptor needs i{letter} and k{letter}, both above 0")
@@ -134,4 +134,4 @@ def _axis(keys: dict[str, int], letter: str, deconv: bool) -> Axis:
     elif p is None:
         large, small = (o, i) if deconv else (i, o)
         p = int(((small - 1) * s + extent - large) / 2)
-    return Axis(i=i, o=o, k=k, s=s, p=p, d=d)
+    return SpatialAxis(i=i, o=o, k=k, s=s, p=p, d=d)

@@ -43,7 +43,7 @@ _ARGUMENTS = {"prelu": buffers.WEIGHTS, "condition": buffers.SRC_2}
 _CHANNEL_FACTORS = (1.0, 0.5, 2.0, 1.0, 0.25)
 
 
-class Epilogue:
+class EpilogueBuilder:
     def __init__(self, builder: Builder, descriptor: Descriptor, setup: ConvSetup) -> None:
         self.builder, self.descriptor, self.setup = builder, descriptor, setup
         self.fixed: dict[int, Array] = {}  # the inputs whose values the knobs decide

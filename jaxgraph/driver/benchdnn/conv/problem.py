@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgraph.driver.benchdnn.conv import buffers
 from jaxgraph.driver.benchdnn.conv.descriptor import Descriptor
-from jaxgraph.driver.benchdnn.conv.epilogue import Epilogue
+from jaxgraph.driver.benchdnn.conv.epilogue import EpilogueBuilder
 from jaxgraph.driver.benchdnn.conv.fill import sparse_integers
 from jaxgraph.driver.benchdnn.conv.refusal import unimplemented
 from jaxgraph.driver.benchdnn.conv.setup import ConvSetup
@@ -65,7 +65,7 @@ class _Network:
     def __init__(self, descriptor: Descriptor, setup: ConvSetup, notes: list[str]) -> None:
         d, types, rank = descriptor, setup.types, 2 + len(descriptor.axes)
         self.descriptor, self.setup, self.builder = descriptor, setup, Builder()
-        self.tail = Epilogue(self.builder, descriptor, setup)
+        self.tail = EpilogueBuilder(self.builder, descriptor, setup)
         self.kind = "ConvTranspose" if d.deconv else "Convolution"
         channels = (d.ic, d.oc // d.groups) if d.deconv else (d.oc, d.ic // d.groups)
         self.shapes = {

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from jaxgraph.driver import values
-from jaxgraph.driver.benchdnn.conv.buffers import Buffer
+from jaxgraph.driver.benchdnn.conv.buffers import ConvBuffer
 from jaxgraph.driver.benchdnn.conv.quantities import Quantity, parse_mask, parse_scale
 from jaxgraph.driver.benchdnn.conv.refusal import unimplemented
 from jaxgraph.graph import DType, FpMath, GraphError, Shape
@@ -52,7 +52,7 @@ class ConvSetup:
     post_ops: tuple[PostOp, ...] = ()
     old: OldAttributes = OldAttributes()
     fpmath: FpMath | None = None
-    buffers: Mapping[int, Buffer] = field(default_factory=dict)  # by oneDNN's argument id
+    buffers: Mapping[int, ConvBuffer] = field(default_factory=dict)  # by oneDNN's argument id
 
     @property
     def is_forward(self) -> bool:
