@@ -17,9 +17,7 @@ from jaxgraph.ops.traits import Traits, row_major
 # Every mode permits an f32 accumulator, so that is what all of them get.
 AccumulationMode = Literal["strict", "relaxed", "any", "f32", "f16", "s32"]
 
-# XLA adds the terms of a product with a narrow side one after another, and those of others in
-# long runs. Past these depths that drifts, so the depth is cut into pieces.
-_NARROW, _NARROW_DEPTH, _ANY_DEPTH = 8, 4096, 1 << 18
+# The sizes, best first, into which a depth is cut where its sums would drift.
 _PIECES = range(512, 127, -1)
 
 
@@ -92,8 +90,8 @@ def _product(a: Array, b: Array, precision: lax.Precision) -> Array:
         # XLA would fold a late transpose into the product, which then has no bf16 kernel to run.
         a = lax.optimization_barrier(a)
     matmul = partial(jnp.matmul, precision=precision, preferred_element_type=np.float32)
-    side, depth = min(a.shape[-2], b.shape[-1]), a.shape[-1]
-    if depth <= (_NARROW_DEPTH if side < _NARROW else _ANY_DEPTH) or not 0 < side <= min(_PIECES):
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    if depth <= _longest_sum(rows, columns) or not 0 < min(rows, columns) <= min(_PIECES):
         return matmul(a, b)
     piece = next((size for size in _PIECES if depth % size == 0), _PIECES[0])
     end = depth - depth % piece
@@ -101,6 +99,13 @@ def _product(a: Array, b: Array, precision: lax.Precision) -> Array:
     right = b[..., :end, :].reshape(*b.shape[:-2], -1, piece, b.shape[-1])
     total = isolate_product(matmul(left, right)).sum(-3)
     return total + matmul(a[..., end:], b[..., end:, :]) if end < depth else total
+
+
+def _longest_sum(rows: int, columns: int) -> int:
+    """XLA adds terms one after another for one row or few sums, and in lanes for one column."""
+    if rows == 1 or max(rows, columns) < 8:
+        return 1 << 12
+    return 1 << 15 if columns == 1 else 1 << 18
 
 
 def _check_shapes(a: Array, b: Array, transpose_b: bool) -> None:
