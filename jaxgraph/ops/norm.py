@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 from jax import Array, lax
 
 from jaxgraph.graph import DType, GraphError, Op, Shape
@@ -17,7 +19,7 @@ from jaxgraph.ops.attributes import (
     resolve_axis,
 )
 from jaxgraph.ops.numerics import rounded_operand, select
-from jaxgraph.ops.reduction import mean_over, sum_over, sum_to_shape
+from jaxgraph.ops.reduction import sum_over, sum_to_shape
 from jaxgraph.ops.registry import op
 from jaxgraph.ops.traits import Traits, first_two_inputs
 
@@ -29,17 +31,29 @@ def _with_f32_results(count: Callable[[Op], int]) -> Callable[[Op], Sequence[DTy
 _WITH_STATISTICS = _with_f32_results(lambda node: 2 * node.attrs["keep_stats"])
 
 
-def moments(x: Array, average: Callable[[Array], Array]) -> tuple[Array, Array]:
-    """Mean and biased variance in two passes: E[x²] - E[x]² cancels when the mean is large.
+class Moments(NamedTuple):
+    centre: Array  # the mean, but NaN where that is infinite
+    mean: Array
+    variance: Array  # biased
+
+
+def moments(x: Array, average: Callable[[Array], Array]) -> Moments:
+    """In two passes: E[x²] - E[x]² cancels when the mean is large.
 
     The second pass also measures the first one's rounding. So the mean of a constant is that
     constant, where an error in the last place would be divided by the root of epsilon.
+    Normalizing takes no select, which would split XLA's fusion.
     """
-    mean = average(x)
-    centered = rounded_operand(x) - mean
+    rough = average(x)
+    centered = x - rough
     drift = average(centered)
-    variance = average(centered * centered) - drift * drift
-    return select(lax.is_finite(mean), mean + drift, mean), select(variance < 0, 0.0, variance)
+    variance = lax.abs(average(centered * centered) - drift * drift)
+    return Moments(rough + drift, select(lax.is_finite(rough), rough + drift, rough), variance)
+
+
+def averaging(axes: Sequence[int]) -> Callable[[Array], Array]:
+    """Unlike `mean_over`, it lets XLA multiply by the reciprocal, and so stay in one fusion."""
+    return lambda x: sum_over(x, axes) / np.float32(math.prod(x.shape[axis] for axis in axes))
 
 
 def _standardize(x: Array, mean: Array, variance: Array, epsilon: float) -> Array:
@@ -49,8 +63,8 @@ def _standardize(x: Array, mean: Array, variance: Array, epsilon: float) -> Arra
 def _input_gradient(
     scaled_dy: Array, standardized: Array, variance: Array, epsilon: float, axes: Sequence[int]
 ) -> Array:
-    through_variance = standardized * mean_over(scaled_dy * standardized, axes)
-    centered = scaled_dy - mean_over(scaled_dy, axes) - through_variance
+    through_variance = standardized * averaging(axes)(scaled_dy * standardized)
+    centered = scaled_dy - averaging(axes)(scaled_dy) - through_variance
     return centered * lax.rsqrt(variance + epsilon)
 
 
@@ -109,8 +123,8 @@ def layer_norm(
 ) -> list[Array]:
     _check_affine(use_affine, gamma, beta)
     axes = _trailing_axes(x, begin_norm_axis)
-    mean, variance = moments(x, lambda values: mean_over(values, axes))
-    y = _standardize(rounded_operand(x), mean, variance, epsilon)
+    centre, mean, variance = moments(x, averaging(axes))
+    y = _standardize(rounded_operand(x), centre, variance, epsilon)
     if gamma is not None and beta is not None:
         y = y * _over_trailing("gamma", gamma, x, axes) + _over_trailing("beta", beta, x, axes)
     return [y, lax.squeeze(mean, axes), lax.squeeze(variance, axes)] if keep_stats else [y]
@@ -161,7 +175,7 @@ def rms_norm(
     x: Array, gamma: Array | None = None, *, begin_norm_axis: int = -1, epsilon: float = 1e-5
 ) -> Array:
     axes = _trailing_axes(x, begin_norm_axis)
-    y = x * lax.rsqrt(mean_over(x * x, axes) + epsilon)
+    y = x * lax.rsqrt(averaging(axes)(x * x) + epsilon)
     return y if gamma is None else y * _over_trailing("gamma", gamma, x, axes)
 
 
@@ -196,10 +210,12 @@ def group_norm(
 
     def group_mean(values: Array) -> Array:
         # Summing over space first keeps the channels contiguous in either format.
-        per_group = mean_over(values, spatial).reshape(batch, groups, group_size).mean(-1)
+        per_group = averaging(spatial)(values).reshape(batch, groups, group_size).mean(-1)
         return _spread_groups(per_group, x.shape, channel)
 
-    mean, variance = (m.reshape(batch, groups, group_size)[..., 0] for m in moments(x, group_mean))
+    _, mean, variance = (
+        m.reshape(batch, groups, group_size)[..., 0] for m in moments(x, group_mean)
+    )
     x = rounded_operand(x)
     y = apply_group_norm(x, mean, variance, gamma, beta, epsilon=epsilon, data_format=data_format)
     return [y, mean, variance] if keep_stats else [y]
@@ -285,7 +301,7 @@ def batch_norm_training(
     data_format: DataFormat = "NXC",
 ) -> list[Array]:
     _, axes = _batch_axes(x, data_format)
-    batch_mean, batch_variance = (m.ravel() for m in moments(x, lambda v: mean_over(v, axes)))
+    _, batch_mean, batch_variance = (m.ravel() for m in moments(x, averaging(axes)))
     x = rounded_operand(x)
     expect_shape("mean", mean.shape, batch_mean.shape)
     expect_shape("variance", variance.shape, batch_mean.shape)

@@ -22,9 +22,8 @@ from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.vector.indices import ceil_div
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops.attributes import channel_axis
-from jaxgraph.ops.norm import apply_group_norm, moments
+from jaxgraph.ops.norm import apply_group_norm, averaging, moments
 from jaxgraph.ops.numerics import as_f32, narrow
-from jaxgraph.ops.reduction import mean_over
 
 _CHUNK = 128  # pixels whose moments are taken about the first of them
 
@@ -71,7 +70,7 @@ def _by_group(
     (batch, _, channels), groups = means.shape, op.attrs["groups"]
     means, squares = (x.reshape(batch, -1, groups, channels // groups) for x in (means, squares))
     weights, size = counts.astype(np.float32)[:, None, None], op.inputs[0].size // batch // groups
-    mean, between = moments(means, lambda x: (x * weights).sum((1, 3), keepdims=True) / size)
+    _, mean, between = moments(means, lambda x: (x * weights).sum((1, 3), keepdims=True) / size)
     mean, variance = mean[:, 0, :, 0], between[:, 0, :, 0] + squares.sum((1, 3)) / size
     ones, attrs = jnp.ones((batch, channels), np.float32), op.attrs
     scale = apply_group_norm(
@@ -92,7 +91,7 @@ def _row_moments(scope: CpuScope, x: Expr, means: Tensor, squares: Tensor) -> li
     rows = x.swapped.reshape(-1, x.shape[1])
 
     def mean_and_squares(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-        mean, variance = moments(rows, lambda values: mean_over(values, [1]))
+        _, mean, variance = moments(rows, averaging([1]))
         return mean, variance * rows.shape[1]
 
     jaxpr = jax.make_jaxpr(mean_and_squares)(jax.ShapeDtypeStruct(rows.shape, np.float32))
