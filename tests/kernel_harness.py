@@ -18,12 +18,12 @@ from jaxgraph.compiler.planning.tracing import trace
 from jaxgraph.driver.check import check
 from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.graph import DType, Graph, Tensor
-from jaxgraph.kernels.caches import Caches
 from jaxgraph.kernels.cpu import backend
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.runtime import jit
 from jaxgraph.kernels.cpu.target import x86
 from jaxgraph.kernels.cpu.target.host import host
+from jaxgraph.kernels.machine import Caches
 from jaxgraph.kernels.scope import Scope
 from jaxgraph.ops import storage
 

@@ -11,14 +11,13 @@ import llvmlite.binding as llvm
 import psutil
 
 from jaxgraph import __version__
+from jaxgraph.kernels.machine import core_count
 
 _CGROUP = Path("/sys/fs/cgroup")
 
 
 @cache
 def environment() -> dict[str, str | int]:
-    process = psutil.Process()
-    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
     return {
         "jaxgraph": __version__,
         **{package: version(package) for package in ("jax", "jaxlib", "llvmlite", "numpy")},
@@ -27,7 +26,7 @@ def environment() -> dict[str, str | int]:
         "host": platform.node(),
         "cpu": _cpu_model(),
         "cpu_target": llvm.get_host_cpu_name(),
-        "cores": cores or 1,
+        "cores": core_count(),
         "memory_bytes": psutil.virtual_memory().total,
     }
 

@@ -15,10 +15,10 @@ from jaxgraph.ops.registry import INDICES, op
 from jaxgraph.ops.sizes import wants_the_sign
 from jaxgraph.ops.traits import Traits
 
-Reduction = Callable[[Array, Sequence[int]], Array]
+_Reducer = Callable[[Array, Sequence[int]], Array]
 
 
-def _keeping_dims(primitive: Reduction) -> Reduction:
+def _keeping_dims(primitive: _Reducer) -> _Reducer:
     def reduce(x: Array, axes: Sequence[int]) -> Array:
         axes = sorted(axes)
         return lax.expand_dims(primitive(isolate_high_rank(x), axes), axes)
@@ -42,7 +42,7 @@ def sum_to_shape(x: Array, shape: Shape) -> Array:
     return sum_over(x, [axis for axis, size in enumerate(shape) if size != x.shape[axis]])
 
 
-def _propagating_nan(reduce: Reduction) -> Reduction:
+def _propagating_nan(reduce: _Reducer) -> _Reducer:
     return lambda x, axes: select(_any_over(lax.ne(x, x), axes), np.nan, reduce(x, axes))
 
 
@@ -58,7 +58,7 @@ def sum_growth(count: int, one_signed: bool) -> float:
 _reduction = partial(Traits, "reduces", "reduction", roles=["data", "shape"], terms=shrinkage)
 
 
-def _register(kind: str, reduce: Reduction, traits: Traits) -> None:
+def _register(kind: str, reduce: _Reducer, traits: Traits) -> None:
     @op(kind, traits, types={"axes_input": INDICES})
     def reduction(
         x: Array, axes_input: Array | None = None, *, axes: Ints = (), keep_dims: bool = False

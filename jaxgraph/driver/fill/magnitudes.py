@@ -42,7 +42,7 @@ class Free:
 
 
 def choose_fills(graph: Graph) -> dict[int, Fill]:
-    planner = _Planner(graph)
+    planner = _SizeSolver(graph)
     for op in graph.ops:
         planner.visit(op)
     for tensor in (*graph.outputs, *graph.inputs):
@@ -56,7 +56,7 @@ def _free(tensor: Tensor) -> Free:
     return Free(tensor, 1.0, *FLOAT_RANGES.get(tensor.dtype, (1e-12, 1e12)), quantized=False)
 
 
-class _Planner:
+class _SizeSolver:
     def __init__(self, graph: Graph) -> None:
         self.goals = find_goals(graph)
         self.free = {t.id: _free(t) for t in graph.inputs}

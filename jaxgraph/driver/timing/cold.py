@@ -14,7 +14,7 @@ from jaxgraph.compiler import Bound, Executable
 from jaxgraph.compiler.arguments import accept
 from jaxgraph.driver import values
 from jaxgraph.driver.timing.rounds import TimedCall
-from jaxgraph.kernels.caches import total_cache_bytes
+from jaxgraph.kernels.machine import total_cache_bytes
 
 MAX_COPIES = 2000
 _ASSUMED_CACHE_BYTES = 128 << 20  # for a GPU, and for a system that does not tell

@@ -36,10 +36,10 @@ from jaxgraph.kernels.step import CodeCache
 from jaxgraph.ops import traits_of
 from jaxgraph.ops.windows import Window
 
-Family = Callable[[CpuScope, Op], Iterable[Candidate]]
+_Matcher = Callable[[CpuScope, Op], Iterable[Candidate]]
 
 # Any other op that reduces is offered to `reduction`, and the rest to `elementwise`.
-_FAMILIES: Mapping[str, Sequence[Family]] = {
+_FAMILIES: Mapping[str, Sequence[_Matcher]] = {
     "MatMul": (attention, gated_matmul, matmul),
     "Convolution": (
         expand_depthwise_project,
@@ -118,7 +118,7 @@ class CpuBackend:
         )
 
 
-def _families(scope: CpuScope, op: Op) -> Sequence[Family]:
+def _families(scope: CpuScope, op: Op) -> Sequence[_Matcher]:
     if op.kind in _FAMILIES:
         return _FAMILIES[op.kind]
     if op.kind == "GroupNorm":

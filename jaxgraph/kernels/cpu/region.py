@@ -16,7 +16,7 @@ from jaxgraph.ops import traits_of
 
 T = TypeVar("T")
 
-MAX_OPS = 48  # in one kernel: its code, and so its compile time, grows with each
+_MAX_FUSED_OPS = 48  # in one kernel: its code, and so its compile time, grows with each
 
 
 class Region:
@@ -62,7 +62,7 @@ class Region:
             return scope.load(tensor)
         alone = len(scope.graph.consumers[tensor.id]) == 1
         worthwhile = traits_of(op).cheap or (alone and not 1 < tensor.size < size)
-        if worthwhile and depth + len(self._ops) < MAX_OPS:
+        if worthwhile and depth + len(self._ops) < _MAX_FUSED_OPS:
             before = dict(self._ops)
             try:
                 value = self._elementwise(
@@ -100,7 +100,7 @@ class Region:
         def read(tensor: Tensor) -> Expr:
             return values.get(tensor.id) or self.read(tensor, size=last.size)
 
-        while waiting and len(self._ops) < MAX_OPS:
+        while waiting and len(self._ops) < _MAX_FUSED_OPS:
             op = graph.ops[heapq.heappop(waiting)]
             if op.id in self._ops:
                 continue

@@ -67,10 +67,10 @@ def attention_tiles(target: Target, problem: Attention) -> tuple[float, TileShap
 def write_attention(
     k: KernelBuilder, problem: Attention, cycles: float, scoring: TileShape, mixing: TileShape
 ) -> None:
-    _Writer(k, problem, cycles, scoring, mixing).write()
+    _AttentionWriter(k, problem, cycles, scoring, mixing).write()
 
 
-class _Writer:
+class _AttentionWriter:
     def __init__(
         self,
         k: KernelBuilder,

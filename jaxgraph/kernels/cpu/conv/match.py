@@ -35,7 +35,7 @@ from jaxgraph.kernels.step import Step
 
 
 @dataclass(frozen=True)
-class _Form:
+class _ConvolutionForm:
     """The operands as a kernel takes them, and what follows its sums."""
 
     microkernel: MicroKernel
@@ -59,7 +59,7 @@ def convolution(scope: CpuScope, op: Op) -> Iterator[Candidate]:
             raise Declined("XLA is faster with so few output channels")
         layer = layer.with_scaled_weights()
     _, result = region.result(layer.seeds(placeholder(shape)), shape)
-    in_floats = _Form(microkernel, image, layer, result)
+    in_floats = _ConvolutionForm(microkernel, image, layer, result)
     if codes and scope.target.int8:
         yield from _candidates(region, _in_integers(scope.target.int8, in_floats, *codes))
     yield from _candidates(region, in_floats, IN_FLOATS if codes else "")
@@ -80,7 +80,9 @@ def _codes(scope: CpuScope, image: Image, layer: Layer) -> tuple[Affine, Affine]
     return codes if is_uniform and weights.is_centred and (can_pad or not is_padded) else None
 
 
-def _in_integers(microkernel: MicroKernel, form: _Form, pixels: Affine, weights: Affine) -> _Form:
+def _in_integers(
+    microkernel: MicroKernel, form: _ConvolutionForm, pixels: Affine, weights: Affine
+) -> _ConvolutionForm:
     shape = form.result.shape
     scale, zero = (x.reshape(-1).slice(0, 0, 1) for x in (pixels.scale, pixels.zero))
     filter_scale = weights.scale.slice(1, 0, 1).slice(3, 0, 1).reshape(shape[0], 1, -1)
@@ -88,7 +90,7 @@ def _in_integers(microkernel: MicroKernel, form: _Form, pixels: Affine, weights:
     padding = int(pixels.zero.number) if pixels.zero.op == "literal" else 0
     image = replace(form.image, pixels=pixels.codes, padding=padding)
     layer = replace(form.layer, weights=weights.codes)
-    return _Form(microkernel, image, layer, form.result.filled(int8_sum(scale)), zero)
+    return _ConvolutionForm(microkernel, image, layer, form.result.filled(int8_sum(scale)), zero)
 
 
 def _is_too_narrow(op: Op, image: Image, layer: Layer, lanes: int) -> bool:
@@ -98,7 +100,7 @@ def _is_too_narrow(op: Op, image: Image, layer: Layer, lanes: int) -> bool:
     return is_usual and is_narrow and op.inputs[0].dtype is DType.f32
 
 
-def _candidates(region: Region, form: _Form, drawback: str = "") -> Iterator[Candidate]:
+def _candidates(region: Region, form: _ConvolutionForm, drawback: str = "") -> Iterator[Candidate]:
     """One in the direct form, and one with a fast form in the phases that gain from it."""
     scope, op, is_forced = region.scope, form.layer.op, region.scope.winograd == "always"
     parts, destination = _parts(scope, op, form.image, form.result)
@@ -128,7 +130,7 @@ def _candidates(region: Region, form: _Form, drawback: str = "") -> Iterator[Can
     yield candidate(direct, drawback)
 
 
-def _epilogue(form: _Form, result: Expr) -> Epilogue:
+def _epilogue(form: _ConvolutionForm, result: Expr) -> Epilogue:
     if form.zero_point is None:
         return Epilogue(result)
     zero_points = form.zero_point.broadcast(result.shape), literal(0, "int", result.shape)
@@ -174,7 +176,9 @@ def _cropping(scope: CpuScope, image: Image, patches: Patches, result: Expr) -> 
     return replace(destination, result=destination.result.reshape(groups, -1, channels))
 
 
-def _methods(scope: CpuScope, form: _Form, part: Phase | Patches) -> tuple[Method, Method | None]:
+def _methods(
+    scope: CpuScope, form: _ConvolutionForm, part: Phase | Patches
+) -> tuple[Method, Method | None]:
     """The direct one for a phase, and one of Winograd's if any applies."""
     image, layer = part.image, replace(form.layer, weights=part.of_weights(form.layer.weights))
     panels = Panels.for_rows([layer.weights], form.microkernel, scope.target.lanes, image.rows)

@@ -58,7 +58,7 @@ def _write(
     transformed = plan.transformed(contiguous.reshape(groups, taps, -1, channels))
     panels = Panels([transformed], k.target.f32, plan.tile, k.lanes)
     pack, weights = panels.pack(scope, layer.op)
-    _Writer(k, plan, epilogue, panels, filters, k.buffer(direct)).write(k.buffer(weights))
+    _WinogradWriter(k, plan, epilogue, panels, filters, k.buffer(direct)).write(k.buffer(weights))
     return [pack_direct, pack]
 
 
@@ -83,7 +83,7 @@ def _is_sound(pixels: Sequence[IrValue], inside: Sequence[IrValue]) -> IrValue:
     return sound
 
 
-class _Writer:
+class _WinogradWriter:
     def __init__(
         self,
         k: KernelBuilder,

@@ -12,18 +12,18 @@ from jaxgraph.kernels.cpu.expr.nodes import Kind
 from jaxgraph.kernels.cpu.vector import math as fn
 from jaxgraph.kernels.cpu.vector.ir import IrValue
 
-Rule = Callable[..., IrValue]
+_Lowering = Callable[..., IrValue]
 
 
-def _intrinsic(name: str) -> Rule:
+def _intrinsic(name: str) -> _Lowering:
     return lambda x, *others: x.k.intrinsic(name, x, *others)
 
 
-def _unsigned(relation: str) -> Rule:
+def _unsigned(relation: str) -> _Lowering:
     return lambda x, y: x.compare(relation, "", y)
 
 
-def _shift(name: str) -> Rule:
+def _shift(name: str) -> _Lowering:
     return lambda x, y: x.k.select(y.compare("ult", "", 32), x.binary(name, y), 0)
 
 
@@ -53,32 +53,32 @@ def _wrapped(x: IrValue, dtype: DType) -> IrValue:
     return (x << spare).binary("ashr" if dtype.startswith("s") else "lshr", spare)
 
 
-_ANY: dict[str, Rule] = {
+_ANY: dict[str, _Lowering] = {
     "select_n": lambda which, no, yes: which.k.select(which, yes, no),
     "eq": IrValue.equals,
     "ne": IrValue.differs,
 }
-_NUMBERS: dict[str, Rule] = {
+_NUMBERS: dict[str, _Lowering] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
     "neg": operator.neg,
     "square": lambda x: x * x,
 }
-_SIGNED: dict[str, Rule] = {
+_SIGNED: dict[str, _Lowering] = {
     "lt": operator.lt,
     "le": operator.le,
     "gt": operator.gt,
     "ge": operator.ge,
     "sign": _sign,
 }
-_LOGIC: dict[str, Rule] = {
+_LOGIC: dict[str, _Lowering] = {
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
     "not": operator.invert,
 }
-_BITS: dict[str, Rule] = {
+_BITS: dict[str, _Lowering] = {
     "shift_left": _shift("shl"),
     "shift_right_logical": _shift("lshr"),
     "to_bool": lambda x: x.differs(0),
@@ -86,7 +86,7 @@ _BITS: dict[str, Rule] = {
     "bitcast": lambda x: x.bitcast(x.k.floats),
     "retype": lambda x: x,
 }
-_FLOATS: dict[str, Rule] = {
+_FLOATS: dict[str, _Lowering] = {
     "div": operator.truediv,
     "unfused": _intrinsic("arithmetic.fence"),
     "max": fn.maximum,
@@ -119,7 +119,7 @@ _FLOATS: dict[str, Rule] = {
 }
 
 # By the kind of the last operand. A node's payload, if it has one, follows its operands.
-RULES: Mapping[Kind, Mapping[str, Rule]] = {
+RULES: Mapping[Kind, Mapping[str, _Lowering]] = {
     "float": _ANY | _NUMBERS | _SIGNED | _FLOATS,
     "int": {
         **(_ANY | _NUMBERS | _SIGNED | _LOGIC | _BITS),

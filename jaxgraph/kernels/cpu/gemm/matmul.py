@@ -52,7 +52,7 @@ def matmul(scope: CpuScope, op: Op) -> Iterator[Candidate]:
 
 
 @dataclass(frozen=True)
-class _Form:
+class _ProductForm:
     """The operands as a kernel takes them, and what follows its sums."""
 
     microkernel: MicroKernel
@@ -72,7 +72,7 @@ def _products(scope: CpuScope, ops: Sequence[Op]) -> Iterator[Candidate]:
     seeds = {each.outputs[0]: with_bias(region, each, x) for each, x in zip(ops, sums, strict=True)}
     _, result = region.result(seeds, shape)
 
-    form, drawback = _Form(float_microkernel(scope, op), products, Epilogue(result)), ""
+    form, drawback = _ProductForm(float_microkernel(scope, op), products, Epilogue(result)), ""
     if in_integers := _in_integers(scope, products[0], result):
         if len(ops) > 1:
             raise Declined("int8 products run one at a time")
@@ -86,7 +86,7 @@ def _products(scope: CpuScope, ops: Sequence[Op]) -> Iterator[Candidate]:
     yield from _candidates(region, form, drawback)
 
 
-def _in_integers(scope: CpuScope, product: Product, result: Expr) -> _Form | None:
+def _in_integers(scope: CpuScope, product: Product, result: Expr) -> _ProductForm | None:
     microkernel, shape, depth = scope.target.int8, product.shape, product.left.shape[-1]
     codes = microkernel and int8_operands(microkernel, product.left, product.right, depth)
     repays_packing = shape[1] > scope.costs.few_rows // 2 or scope.is_constant(product.right)
@@ -102,10 +102,12 @@ def _in_integers(scope: CpuScope, product: Product, result: Expr) -> _Form | Non
 
     scaled = result.filled(int8_sum(by_row(left.scale).apply("mul", by_column(right.scale))))
     correction = int8_correction(microkernel, by_row(left.zero), by_column(right.zero), depth)
-    return _Form(microkernel, [Product(left.codes, right.codes)], Epilogue(scaled, correction))
+    return _ProductForm(
+        microkernel, [Product(left.codes, right.codes)], Epilogue(scaled, correction)
+    )
 
 
-def _filling_lanes(scope: CpuScope, form: _Form) -> _Form:
+def _filling_lanes(scope: CpuScope, form: _ProductForm) -> _ProductForm:
     """Few columns change places with many rows."""
     (product,), lanes = form.products, scope.target.lanes
     _, rows, columns = product.shape
@@ -113,10 +115,10 @@ def _filling_lanes(scope: CpuScope, form: _Form) -> _Form:
     if not (4 * columns <= lanes <= rows and has_long_runs):
         return form
     swapped = Product(product.right, product.left)
-    return _Form(form.microkernel, [swapped], Epilogue(form.epilogue.result.swapped))
+    return _ProductForm(form.microkernel, [swapped], Epilogue(form.epilogue.result.swapped))
 
 
-def _split_k(scope: CpuScope, form: _Form) -> _Form | None:
+def _split_k(scope: CpuScope, form: _ProductForm) -> _ProductForm | None:
     """With too few sums to share among the threads, each takes a part of the depth instead.
 
     The parts must end where the operands' views can be cut, as between groups of scales.
@@ -134,7 +136,7 @@ def _split_k(scope: CpuScope, form: _Form) -> _Form | None:
             partial_sums = scope.temporary(DType.f32, count, *product.shape)
             epilogue = Epilogue(scope.store(placeholder(parts.shape), partial_sums))
             second_pass = sum_of_splits(scope, partial_sums, form.epilogue.result)
-            return _Form(form.microkernel, [parts], epilogue, second_pass)
+            return _ProductForm(form.microkernel, [parts], epilogue, second_pass)
     return None
 
 
@@ -144,7 +146,7 @@ def _group_size(rights: Sequence[Expr]) -> int:
     return group_size(affine) if len(affine) == len(rights) else 0
 
 
-def _candidates(region: Region, form: _Form, drawback: str = "") -> Iterator[Candidate]:
+def _candidates(region: Region, form: _ProductForm, drawback: str = "") -> Iterator[Candidate]:
     scope, target, left = region.scope, region.scope.target, form.products[0].left
     op = next(op for op in region.ops if op.kind == "MatMul")
     batch, rows, columns = form.epilogue.result.shape

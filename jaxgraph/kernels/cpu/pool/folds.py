@@ -11,7 +11,7 @@ from jaxgraph.kernels.cpu.vector.ir import IrValue
 
 State = Sequence[IrValue]
 
-_SHORT_SUM = 256
+_MOST_TAPS_IN_F32 = 256
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Fold:
 
     def for_taps(self, count: int) -> "Fold":
         """In f64 if a sum of so many taps would drift in f32."""
-        if not self.is_sum or count <= _SHORT_SUM:
+        if not self.is_sum or count <= _MOST_TAPS_IN_F32:
             return self
 
         def step(state: State, *operands: IrValue) -> State:

@@ -79,7 +79,7 @@ class StencilLayout:
 
     def written(self, scope: CpuScope) -> KernelBuilder:
         k = scope.kernel(self.stencil.result.destination)
-        _Writer(k, self).write()
+        _StencilWriter(k, self).write()
         return k
 
     @property
@@ -176,7 +176,7 @@ class _Axis:
         return (self._table(numbers) + at).load_scalar()
 
 
-class _Writer:
+class _StencilWriter:
     def __init__(self, k: KernelBuilder, layout: StencilLayout) -> None:
         self.k, self.layout, self.stencil = k, layout, layout.stencil
         self.axes = [_Axis(k, groups) for groups in layout.groups]

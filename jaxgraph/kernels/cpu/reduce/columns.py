@@ -32,7 +32,7 @@ def write_columns(k: KernelBuilder, results: Sequence[Expr]) -> None:
     cycles = planes * ceil_div(inner, k.lanes) * length * 3 * (len(passes) + 1)
     task, across = k.tasks(ceil_div(planes, per_task), ceil_div(inner, width), cycles=cycles)
     for plane in k.range(task * per_task, k.min((task + 1) * per_task, planes)):
-        block = _Block(k, inner, plane, across * width, width)
+        block = _ColumnGroup(k, inner, plane, across * width, width)
         for together in in_passes(results):
             block.reduce(together, length)
         wide = [result for result in results if result.shape[1] > 1]
@@ -43,7 +43,7 @@ def write_columns(k: KernelBuilder, results: Sequence[Expr]) -> None:
                     block.evaluate(result, column, live, step)
 
 
-class _Block:
+class _ColumnGroup:
     """Some neighbouring columns of one plane, with what is known about each."""
 
     def __init__(

@@ -39,7 +39,7 @@ def write_rows(k: KernelBuilder, results: Sequence[Expr]) -> None:
     (task,) = k.tasks(ceil_div(count, per_task), cycles=cycles)
     k.stream_if_large([root for each in roots for root in each])
     for first in k.range(task * per_task, k.min((task + 1) * per_task, count), height):
-        block = _Block(k, first, height, extent(k, first, height, count), roots)
+        block = _RowGroup(k, first, height, extent(k, first, height, count), roots)
         for together in passes:
             block.reduce(together)
         block.hoist(wide)
@@ -53,7 +53,7 @@ def write_rows(k: KernelBuilder, results: Sequence[Expr]) -> None:
                 block.for_all_rows(result)
 
 
-class _Block:
+class _RowGroup:
     """Up to a vector's worth of rows on their way through passes, which each have some `roots`."""
 
     def __init__(

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from jaxgraph.graph import DType
-from jaxgraph.kernels.caches import Caches
 from jaxgraph.kernels.cpu.target.costs import Budgets, Costs
 from jaxgraph.kernels.cpu.target.microkernel import MicroKernel
 from jaxgraph.kernels.cpu.vector.ir import VectorUnit
+from jaxgraph.kernels.machine import Caches
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,9 +6,9 @@ import os
 import llvmlite.binding as llvm
 
 from jaxgraph.graph import GraphError
-from jaxgraph.kernels.caches import host_caches
 from jaxgraph.kernels.cpu.target import x86
 from jaxgraph.kernels.cpu.target.description import Target
+from jaxgraph.kernels.machine import core_count, host_caches
 
 
 def host() -> Target | None:
@@ -24,8 +24,4 @@ def _describe(limit: str) -> Target | None:
     if os.name != "posix":
         return None
     cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
-    return x86.describe(cpu, features, host_caches(), _cores(), limit)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return x86.describe(cpu, features, host_caches(), core_count(), limit)

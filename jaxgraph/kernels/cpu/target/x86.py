@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 
 from jaxgraph.graph import DType
-from jaxgraph.kernels.caches import Caches
 from jaxgraph.kernels.cpu.target.costs import UNMEASURED, ZEN3, ZEN5, Costs
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.target.microkernel import MicroKernel, TileShape
@@ -19,6 +18,7 @@ from jaxgraph.kernels.cpu.vector.conversions import nearest_bf16
 from jaxgraph.kernels.cpu.vector.ir import Instruction, IrFunction, IrValue, VectorUnit
 from jaxgraph.kernels.cpu.vector.pointer import Pointer, masked_load, masked_store
 from jaxgraph.kernels.cpu.vector.shuffles import joined
+from jaxgraph.kernels.machine import Caches
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}

@@ -1,5 +1,6 @@
-"""The sizes of the host's data caches."""
+"""The host's cores and data caches."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,11 @@ class Caches(NamedTuple):
 
 
 _TYPICAL = Caches(32 << 10, 512 << 10, 16 << 20)
+
+
+def core_count() -> int:
+    """Of those that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def host_caches() -> Caches:
