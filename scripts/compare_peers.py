@@ -132,13 +132,14 @@ def case_row(name: str, times: Times, peers: Sequence[str], floor_ms: float) -> 
 
 
 def summary(results: Mapping[str, Times], peers: Sequence[str]) -> list[str]:
-    lines = [table_row(["Against", "Geometric mean", "Worst", "Cases"]), "|---|--:|--:|--:|"]
+    lines = [
+        table_row(["Against", "Median", "Geometric mean", "Worst", "Cases"]),
+        "|---|" + "--:|" * 4,
+    ]
     for title, group in {**{peer: [peer] for peer in peers}, "the fastest peer": peers}.items():
         if ratios := [ratio for times in results.values() if (ratio := speedup(times, group))]:
-            mean = statistics.geometric_mean(ratios)
-            lines.append(
-                table_row([title, f"{mean:.2f}x", f"{min(ratios):.2f}x", f"{len(ratios)}"])
-            )
+            figures = statistics.median(ratios), statistics.geometric_mean(ratios), min(ratios)
+            lines.append(table_row([title, *(f"{x:.2f}x" for x in figures), f"{len(ratios)}"]))
     return lines
 
 
