@@ -14,7 +14,7 @@ def test_a_race_prints_a_table_and_saves_its_times(tmp_path, capsys):
     assert compare_peers.main(["--peers=jax.jit", "--rounds=1", f"--json={saved}", str(graph)]) == 0
     times = json.loads(saved.read_text())["tiny"]
     ratio = f"{times['jax.jit'] / times['jaxgraph']:.2f}x"
-    assert f"| the fastest peer | {ratio} | {ratio} | 1 |" in capsys.readouterr().out
+    assert f"| the fastest peer | {ratio} | {ratio} | {ratio} | 1 |" in capsys.readouterr().out
 
 
 def test_an_inaccurate_result_does_not_count(monkeypatch, capsys):

@@ -149,7 +149,41 @@ def test_a_product_of_whole_numbers_is_exact(run, weights, depth):
     assert_array_equal(run(lambda _, x, w: x @ w, x, w, constant=weights), x.astype("f8") @ w)
 
 
-@pytest.mark.parametrize("value", [0.7, 100.1, -3e9])
+@FAST
+@pytest.mark.parametrize("constant", [[0], []], ids=["constant", "changing"])
+def test_whole_weights_on_the_left_are_exact(run, constant):
+    w, x = np.sign(normal(256, 512)), np.rint(normal(512, 500) * 20_000) / 32_768
+    assert_array_equal(run(lambda _, w, x: w @ x, w, x, constant=constant), w.astype("f8") @ x)
+
+
+@FAST
+def test_a_batch_norm_does_not_hide_a_filter_of_whole_numbers(run):
+    def define(b, x, w, gamma, zeros, ones):
+        y = convolution(b, x, w)
+        return b.op("BatchNormInference", y, gamma, zeros, zeros, ones, epsilon=1e-30)
+
+    x, w = np.rint(normal(1, 28, 28, 64)), np.rint(normal(3, 3, 64, 64))
+    y = run(define, x, w, full(64, 0.1), full(64, 0), full(64, 1), constant=[1, 2, 3, 4])
+    assert_allclose(y, convolved(x, w) * 0.1, rtol=3e-7)
+
+
+@FAST
+def test_a_flat_image_gives_a_flat_result(run):
+    x, w = full((1, 31, 30, 32), 100.1), normal(3, 3, 32, 32)
+    y = run(lambda b, x, w: b.op("Convolution", x, w), x, w, constant=[1])
+    assert_array_equal(y, np.broadcast_to(y[0, 0, 0], y.shape))
+
+
+@pytest.mark.parametrize(
+    ("size", "groups", "filters"), [((512, 512, 8), 8, 8), ((64, 64, 64), 1, 4)]
+)
+def test_large_windows_of_a_convolution_do_not_drift(run, size, groups, filters):
+    w = full((*size[:2], size[2] // groups, filters), 0.7)
+    y = run(lambda b, x, w: b.op("Convolution", x, w, groups=groups), full((1, *size), 1), w)
+    assert_allclose(y, 0.7 * w[..., 0].size, rtol=1e-5)
+
+
+@pytest.mark.parametrize("value", [0.7, 100.1, -3e9, 1e30, np.finfo("f4").min])
 @pytest.mark.parametrize("size", [(2, 7), (8, 768), (3, 50_001)], ids=str)
 def test_layer_norm_of_a_constant(run, value, size):
     def define(b, x, y):
@@ -159,9 +193,18 @@ def test_layer_norm_of_a_constant(run, value, size):
     assert_array_equal(run(define, full(size, value), full(size, 0.3)), 0)
 
 
+def test_statistics_of_a_row_with_an_infinity(run, shape):
+    x = normal(*shape)
+    x[1, 2] = np.inf
+    y, mean, variance = run(lambda b, x: b.multi_op("LayerNorm", x, use_affine=False), x)
+    assert np.isnan(y[1]).all() and np.isfinite(y[0]).all()
+    assert_array_equal([mean[1], variance[1]], [np.inf, np.nan])
+
+
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
 @pytest.mark.parametrize("size", [(2, 6, 3, 6), (1, 32, 128, 128), (1, 96, 131, 96)], ids=str)
-def test_group_and_batch_norm_of_a_constant(run, layout, size):
+@pytest.mark.parametrize("value", [100.1, -1e30])
+def test_group_and_batch_norm_of_a_constant(run, layout, size, value):
     channels = size[1] if layout == "NCX" else size[-1]
 
     def define(b, x, mean):
@@ -172,7 +215,7 @@ def test_group_and_batch_norm_of_a_constant(run, layout, size):
             b.multi_op("BatchNormForwardTraining", x, mean, mean, **attrs)[0],
         ]
 
-    assert_array_equal(run(define, full(size, 100.1), full(channels, 0)), 0)
+    assert_array_equal(run(define, full(size, value), full(channels, 0)), 0)
 
 
 @pytest.mark.parametrize(
@@ -222,10 +265,10 @@ def test_long_products_do_not_drift(run, weights, size, flipped):
     assert_allclose(y, 0.7 * depth, rtol=1e-5)
 
 
-@pytest.mark.parametrize("groups", [1, 16])
-def test_gradients_of_weights_do_not_drift(run, groups):
-    attrs = {"weights_shape": [1, 1, 16 // groups, 16], "groups": groups}
-    x = full((4, 256, 256, 16), 1)
+@pytest.mark.parametrize(("groups", "channels"), [(1, 16), (16, 16), (1, 3)])
+def test_gradients_of_weights_do_not_drift(run, groups, channels):
+    attrs = {"weights_shape": [1, 1, channels // groups, channels], "groups": groups}
+    x = full((4, 256, 256, channels), 1)
     y = run(lambda b, x, dy: b.op("ConvolutionBackwardWeights", x, dy, **attrs), x, x * 0.7)
     assert_allclose(y, 0.7 * 4 * 256 * 256, rtol=1e-5)
 
@@ -328,6 +371,11 @@ def test_arithmetic_on_indices_is_exact(run, kind):
         }[kind]
     y = run(lambda builder, x, y: builder.op(kind, x, y), numbers[:, None], numbers)
     assert_array_equal(y, exact.clip(-(2**31), 2**31 - 1))
+
+
+def test_the_square_of_an_index_saturates(run):
+    y = run(lambda _, x: x * x, np.int32([46_340, 46_341, -50_000, 65_536]))
+    assert_array_equal(y, [46_340**2, *[2**31 - 1] * 3])
 
 
 @pytest.mark.parametrize("queries", [1, 150])

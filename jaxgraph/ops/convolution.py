@@ -21,6 +21,7 @@ from jaxgraph.ops.attributes import (
     channels,
     spatial_axes,
 )
+from jaxgraph.ops.matmul import NARROW_PRODUCT, matrix_product
 from jaxgraph.ops.numerics import product_precision
 from jaxgraph.ops.registry import INDICES, op
 from jaxgraph.ops.traits import Traits, channels_last
@@ -30,6 +31,7 @@ _SHARED = WINDOW_ATTRS | {"dilations": Attribute(Ints, required=True), "groups":
 _DIRECT = _SHARED | {"weights_format": Attribute(Literal["XIO", "OIX"], "XIO")}
 _TRANSPOSED = _SHARED | {"weights_format": Attribute(Literal["XOI", "IOX"], "XOI")}
 _MAX_UNROLLED_TAPS = 49
+_LONG_WINDOW = 4096  # terms
 _UNSET = Attribute(Ints, ())
 _SHAPE_INPUT = {"shape": INDICES}  # run-time data; the attribute or declared shape stands for it
 
@@ -79,10 +81,19 @@ def _convolve(x: Array, weights: Array, node: Op, fpmath: FpMath) -> Array:
     if depth == 1 and filters == groups and taps <= _MAX_UNROLLED_TAPS:
         per_tap = weights.transpose(weight_axes).reshape(filters, taps)
         return _depthwise(x, per_tap, window, axes, channel=data_axes[1])
-    if taps == 1 and groups == 1 and data_format == "NXC":
+    # XLA's product would let a few sums over all pixels drift, and its convolution does not.
+    drifts = node.kind.endswith("Weights") and min(filters, depth) < NARROW_PRODUCT
+    if taps == 1 and groups == 1 and data_format == "NXC" and not drifts:
         matrix = weights.transpose(weight_axes).reshape(filters, depth)
         (pixels,) = _all_taps(x, window, axes)
         return jnp.matmul(pixels, matrix.T, precision=precision)
+    is_one_window = {groups, *sizes, *window.dilations} == {1} and taps * depth > _LONG_WINDOW
+    if node.kind == "Convolution" and is_one_window:
+        # XLA's convolution would let so few and such long sums drift.
+        covered = window.padded(x, axes, 0).transpose(data_axes)
+        rows = covered[:, :, *map(slice, window.kernel)].reshape(x.shape[0], -1)
+        y = matrix_product(rows, weights.transpose(weight_axes).reshape(filters, -1).T, precision)
+        return y.reshape(_with_sizes(node, x.shape[0], filters, sizes))
     pads = window.pads
     if not all(map(_xla_can_pad, pads, window.spans, window.strides)):
         x, pads = window.padded(x, axes, 0), [(0, 0)] * len(axes)

@@ -1,7 +1,5 @@
 """Exact arithmetic on s32. A result is rounded to nearest even and saturates, as any op's is."""
 
-import math
-
 import numpy as np
 from jax import Array, lax
 
@@ -21,17 +19,14 @@ def subtract(a: Array, b: Array) -> Array:
 
 
 def multiply(a: Array, b: Array) -> Array:
-    """The product in f32 shows a far overflow, and the sign of the wrapped one a near one."""
+    """A product that has wrapped lies 2³² or more from the one in f32."""
     wrapped, estimate = a * b, as_f32(a) * as_f32(b)
-    is_negative = estimate < 0
-    overflows = (lax.abs(estimate) > 1.5 * 2**31) | ((wrapped < 0) ^ is_negative)
-    return select(overflows, _limit(is_negative), wrapped)
+    return select(lax.abs(estimate - as_f32(wrapped)) > 2.0**31, _limit(estimate < 0), wrapped)
 
 
 def squared_difference(a: Array, b: Array) -> Array:
-    """Not by `multiply`: XLA takes it that a wrapped square is never negative."""
-    negated = _negated_size(subtract(a, b))
-    return select(negated < -math.isqrt(int(_HIGHEST)), int(_HIGHEST), negated * negated)
+    difference = subtract(a, b)
+    return multiply(difference, difference)
 
 
 def divide(a: Array, b: Array) -> Array:

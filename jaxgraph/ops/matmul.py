@@ -17,6 +17,7 @@ from jaxgraph.ops.traits import Traits, row_major
 # Every mode permits an f32 accumulator, so that is what all of them get.
 AccumulationMode = Literal["strict", "relaxed", "any", "f32", "f16", "s32"]
 
+NARROW_PRODUCT = 8  # rows or columns, under which XLA does not sum in blocks
 # The sizes, best first, into which a depth is cut where its sums would drift.
 _PIECES = range(512, 127, -1)
 
@@ -62,11 +63,11 @@ def matmul(
     precision = product_precision(fpmath, node.inputs[0].dtype, node.inputs[1].dtype)
     if transpose_b and a.ndim > 1 and b.ndim == 2 and a.size == a.shape[-1]:
         # For a single row, XLA's CPU backend would copy all of b to transpose it.
-        spare = int(a.dtype == DType.bf16.numpy)  # as in `_product`
+        spare = int(a.dtype == DType.bf16.numpy)  # as in `matrix_product`
         columns = jnp.pad(a.reshape(a.size, 1), [(0, 0), (0, spare)])
-        y = _product(b.mT, columns, precision)[:, 0].reshape(*a.shape[:-1], b.shape[1])
+        y = matrix_product(b.mT, columns, precision)[:, 0].reshape(*a.shape[:-1], b.shape[1])
     else:
-        y = _product(a, b, precision)
+        y = matrix_product(a, b, precision)
     if bias is None:
         return y
     if bias.size == 1:
@@ -75,14 +76,15 @@ def matmul(
     return y + lax.broadcast_to_rank(as_f32(bias), y.ndim)
 
 
-def _product(a: Array, b: Array, precision: lax.Precision) -> Array:
+def matrix_product(a: Array, b: Array, precision: lax.Precision) -> Array:
+    """As `jnp.matmul` into f32, around XLA's slow paths and without its drift."""
     if a.ndim < 2 or b.ndim < 2:
-        y = _product(a[None] if a.ndim < 2 else a, b[:, None] if b.ndim < 2 else b, precision)
+        y = matrix_product(a[None] if a.ndim < 2 else a, b[:, None] if b.ndim < 2 else b, precision)
         return lax.squeeze(y, [axis for axis, x in ((-2, a), (-1, b)) if x.ndim < 2])
     if a.dtype == DType.bf16.numpy and a.size == a.shape[-1] > 0:
         # On the CPU, XLA widens all of b for a single row, but has a bf16 kernel for two.
         two_rows = jnp.pad(a, [(0, 0)] * (a.ndim - 2) + [(0, 1), (0, 0)])
-        return _product(two_rows, b, precision)[..., :1, :]
+        return matrix_product(two_rows, b, precision)[..., :1, :]
     if b.ndim > 2:
         rank = max(a.ndim, b.ndim)
         a, b = lax.broadcast_to_rank(a, rank), lax.broadcast_to_rank(b, rank)
@@ -103,7 +105,7 @@ def _product(a: Array, b: Array, precision: lax.Precision) -> Array:
 
 def _longest_sum(rows: int, columns: int) -> int:
     """XLA adds terms one after another for one row or few sums, and in lanes for one column."""
-    if rows == 1 or max(rows, columns) < 8:
+    if rows == 1 or max(rows, columns) < NARROW_PRODUCT:
         return 1 << 12
     return 1 << 15 if columns == 1 else 1 << 18
 

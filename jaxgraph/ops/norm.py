@@ -31,6 +31,11 @@ def _with_f32_results(count: Callable[[Op], int]) -> Callable[[Op], Sequence[DTy
 _WITH_STATISTICS = _with_f32_results(lambda node: 2 * node.attrs["keep_stats"])
 
 
+# The first pass sums scaled terms and falls a little short, so that it never overflows.
+_SHRINK, _GROW = 2.0**-32, 2.0**32 * (1 - 2.0**-20)
+_LARGEST = np.finfo(np.float32).max
+
+
 class Moments(NamedTuple):
     centre: Array  # the mean, but NaN where that is infinite
     mean: Array
@@ -40,14 +45,14 @@ class Moments(NamedTuple):
 def moments(x: Array, average: Callable[[Array], Array]) -> Moments:
     """In two passes: E[x²] - E[x]² cancels when the mean is large.
 
-    The second pass also measures the first one's rounding. So the mean of a constant is that
+    The second pass also measures the first one's error. So the mean of a constant is that
     constant, where an error in the last place would be divided by the root of epsilon.
     Normalizing takes no select, which would split XLA's fusion.
     """
-    rough = average(x)
+    rough = average(x * _SHRINK) * _GROW
     centered = x - rough
     drift = average(centered)
-    variance = lax.abs(average(centered * centered) - drift * drift)
+    variance = lax.abs(average(centered * centered) - lax.min(drift * drift, _LARGEST))
     return Moments(rough + drift, select(lax.is_finite(rough), rough + drift, rough), variance)
 
 

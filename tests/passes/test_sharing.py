@@ -94,7 +94,7 @@ def test_a_result_that_is_stored_anyway_is_shared_with_all_that_leads_to_it():
     assert [op.kind for op in shared(graph).ops] == ["Add", "LayerNorm", "Abs", "MatMul", "MatMul"]
     assert jaxgraph.check(graph).status == "PASSED"
     inputs = sample_inputs(graph, 0)
-    assert str(jax.make_jaxpr(jaxgraph.to_jax(graph))(inputs)).count(" abs ") == 1
+    assert str(jax.make_jaxpr(jaxgraph.to_jax(graph))(inputs)).count(" rsqrt ") == 1
 
 
 @pytest.mark.parametrize(

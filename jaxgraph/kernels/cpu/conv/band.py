@@ -7,6 +7,7 @@ from jaxgraph.kernels.cpu.gemm.pack import Words
 from jaxgraph.kernels.cpu.image import Image
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.loops import extent
+from jaxgraph.kernels.cpu.summation import run_length
 from jaxgraph.kernels.cpu.target.microkernel import MicroKernel
 from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up, unravel
 from jaxgraph.kernels.cpu.vector.ir import Index, IrValue
@@ -57,7 +58,10 @@ class Band:
             (n, size * gap)
             for n, size, gap in zip(window.kernel, sizes, (1, *window.dilations[1:]), strict=True)
         ]
-        taps_in_run = grid.pop()[0] if window.dilations[2] == 1 else 1
+        # A row of taps is one run, unless its sum would drift. Only a lone run is cut into blocks.
+        row_steps = window.kernel[2] * self._pixel_words
+        is_short = row_steps <= run_length(row_steps) or window.kernel[:2] == (1, 1)
+        taps_in_run = grid.pop()[0] if window.dilations[2] == 1 and is_short else 1
         self.runs = Runs(taps_in_run * self._pixel_words, grid)
 
     def _best_lines(self, wanted: float, mr: int) -> int:

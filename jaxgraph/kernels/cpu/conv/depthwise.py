@@ -23,6 +23,7 @@ from jaxgraph.kernels.cpu.image import Image
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import live
 from jaxgraph.kernels.cpu.scope import CpuScope
+from jaxgraph.kernels.cpu.summation import run_length
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.target.microkernel import TileShape
 from jaxgraph.kernels.cpu.vector import math as fn
@@ -217,12 +218,14 @@ def _slide(
     """
     window, width, channels = chain.image.window, chain.image.positions[2], chain.result.shape[-1]
     (deep, tall, wide), inputs = window.kernel, chain.image.channels // channels
+    terms = deep * tall * wide * inputs
+    element = "double" if terms > run_length(terms) else "float"  # a long sum would drift in f32
     group = ceil_div(width, ceil_div(width, k.unit.registers // 4))
     pixel_step, tap_step = (n[2] * ring.pixel_words for n in (window.strides, window.dilations))
     for start in k.range(0, width, group):
         start = k.min(start, width - group)  # the last group overlaps the one before
         for channel in k.range(0, channels, k.lanes):
-            sums = [Variable(k.zeros) for _ in range(group)]
+            sums = [Variable(k.zeros.cast("fpext", element)) for _ in range(group)]
             for run in _taps(k, deep * tall, deep * tall * wide):
                 down = line * window.strides[1] + run % tall * window.dilations[1]
                 row = ring.row(run // tall, down) + (start * pixel_step + channel)
@@ -232,9 +235,15 @@ def _slide(
                         weight = (k.buffer(packing.taps) + (at * inputs + part * k.lanes)).load()
                         for n, total in enumerate(sums):
                             pixel = row + part * channels + (n * pixel_step + tap * tap_step)
-                            total.value = fn.fma(pixel.load(), weight, total.value)
+                            x, w = (v.cast("fpext", element) for v in (pixel.load(), weight))
+                            total.value = fn.fma(x, w, total.value)
             for n, total in enumerate(sums):
-                yield start + n, channel, live(k, channel, channels), total.value
+                yield (
+                    start + n,
+                    channel,
+                    live(k, channel, channels),
+                    total.value.cast("fptrunc", "float"),
+                )
 
 
 def _taps(k: KernelBuilder, count: int, unrolled_size: int) -> Iterable[Index]:

@@ -30,6 +30,7 @@ from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, Image, sliced
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.region import Region
 from jaxgraph.kernels.cpu.scope import CpuScope
+from jaxgraph.kernels.cpu.summation import run_length
 from jaxgraph.kernels.cpu.target.microkernel import MicroKernel
 from jaxgraph.kernels.step import Step
 
@@ -54,10 +55,8 @@ def convolution(scope: CpuScope, op: Op) -> Iterator[Candidate]:
     if op.kind in TRANSPOSED_KINDS and math.prod(shape) * depth < scope.costs.least_products:
         raise Declined("it is too small to repay a kernel for each phase")
     microkernel, codes = float_microkernel(scope, op), _codes(scope, image, layer)
-    if microkernel.is_f32 and not codes:
-        if _is_too_narrow(op, image, layer, scope.target.lanes):
-            raise Declined("XLA is faster with so few output channels")
-        layer = layer.with_scaled_weights()
+    if microkernel.is_f32 and not codes and _is_too_narrow(op, image, layer, scope.target.lanes):
+        raise Declined("XLA is faster with so few output channels")
     _, result = region.result(layer.seeds(placeholder(shape)), shape)
     in_floats = _ConvolutionForm(microkernel, image, layer, result)
     if codes and scope.target.int8:
@@ -97,7 +96,9 @@ def _is_too_narrow(op: Op, image: Image, layer: Layer, lanes: int) -> bool:
     """Whether it has too few outputs for a tile, in a form that XLA sums along the channels."""
     is_usual = op.kind == "Convolution" and op.inputs[0].rank < 5 and image.pixels.stride(-1) == 1
     is_narrow = 4 * layer.groups * layer.channels <= lanes
-    return is_usual and is_narrow and op.inputs[0].dtype is DType.f32
+    depth = layer.weights.shape[1] * image.channels
+    would_drift = depth > 2 * run_length(depth)
+    return is_usual and is_narrow and not would_drift and op.inputs[0].dtype is DType.f32
 
 
 def _candidates(region: Region, form: _ConvolutionForm, drawback: str = "") -> Iterator[Candidate]:

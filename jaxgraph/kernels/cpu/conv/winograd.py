@@ -83,6 +83,15 @@ def _is_sound(pixels: Sequence[IrValue], inside: Sequence[IrValue]) -> IrValue:
     return sound
 
 
+def _is_flat(sizes: Sequence[IrValue], inside: Sequence[IrValue]) -> IrValue:
+    """Whether all pixels in the image have one size, which is not 0."""
+    k, first = sizes[0].k, sizes[0]
+    flat = k.any(first > 0.0)
+    for size, counts in zip(sizes[1:], inside[1:], strict=True):
+        flat &= ~k.any(size.differs(first)) | ~counts
+    return flat
+
+
 class _WinogradWriter:
     def __init__(
         self,
@@ -162,7 +171,11 @@ class _WinogradWriter:
             eighth = (sample.value * 5 + 2) % _SAMPLES  # far from the one before
             tile = (eighth * 2 + 1) * count // (2 * _SAMPLES)
             inside = self._inside(tile // self.band.width, tile % self.band.width)
-            lead.value += k.select(_is_sound(self.direct.input_sizes(tile), inside), -1, 2)
+            sizes = self.direct.input_sizes(tile)
+            suits = _is_sound(sizes, inside)
+            if not self.plan.image.is_padded:  # then a flat image must give a flat result
+                suits &= ~_is_flat(sizes, inside)
+            lead.value += k.select(suits, -1, 2)
             sample.value += 1
         return lead.value > 0
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from jaxgraph.kernels.cpu.conv.winograd_plan import WinogradPlan
-from jaxgraph.kernels.cpu.gemm.filters import needs_direct_form
+from jaxgraph.kernels.cpu.gemm.filters import columns_need_direct_form
 from jaxgraph.kernels.cpu.gemm.lhs import RowBlock
 from jaxgraph.kernels.cpu.gemm.panels import Panels
 from jaxgraph.kernels.cpu.gemm.tile import Tile
@@ -24,7 +24,7 @@ class Filters(Panels):
         return 1
 
     def finish(self, k: KernelBuilder, panel: Pointer) -> None:
-        marks = needs_direct_form(panel, self.steps, self.nr).cast("uitofp", "float")
+        marks = columns_need_direct_form(panel, self.steps, self.nr).cast("uitofp", "float")
         (panel + self.steps * self.nr).store(marks)
 
 

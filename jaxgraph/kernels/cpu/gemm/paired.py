@@ -21,7 +21,7 @@ from typing import NamedTuple
 from jaxgraph.graph import DType, Op
 from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.gemm.epilogue import Epilogue
-from jaxgraph.kernels.cpu.gemm.filters import MOSTLY, needs_direct_form
+from jaxgraph.kernels.cpu.gemm.filters import columns_need_direct_form, row_needs_direct_form
 from jaxgraph.kernels.cpu.gemm.lhs import Matrix, RowBlock, Runs, choose_mc
 from jaxgraph.kernels.cpu.gemm.method import Method
 from jaxgraph.kernels.cpu.gemm.nest import multiply
@@ -40,7 +40,7 @@ from jaxgraph.kernels.step import Step
 # often alike, so a column's few results are small together far more often than a row's are.
 _NEGLIGIBLE_ROW, _NEGLIGIBLE_COLUMN = 1 / 4, 1 / 512
 _DOMINANT = 0.75  # one value's share of its line's squares
-_SPARSE_DATA = 7 / 8  # zeros in a row; rectified data has fewer, and is no filter
+_SPARSE_DATA = 7 / 8  # zeros in a row that changes. Rectified data has fewer, and is no filter
 _PATIENCE = 2  # sound tiles in a row, after an unsound one, before pairs are tried again
 _SQUARES = 2.0**80  # a line's mean square is brought to 1 from this far off, either way
 
@@ -67,12 +67,11 @@ def paired_method(scope: CpuScope, anchor: Op, left: Expr, direct: Panels) -> Me
         Runs(direct.steps),
     )
     panels = replace(panels, kc=choose_kc(target, panels, runs)[1])
-    most_zeros = MOSTLY if scope.is_constant(left) else _SPARSE_DATA
 
     def write(k: KernelBuilder, epilogue: Epilogue) -> Sequence[Step]:
         matrix = Matrix(left, panels, choose_mc(target, panels, rows, 4 * panels.steps))
         rhs = _ScaledRhs(scope, anchor, panels, runs)
-        multiply(k, _ScaledLhs(matrix, panels, most_zeros), rhs, epilogue)
+        multiply(k, _ScaledLhs(matrix, panels, scope.is_constant(left)), rhs, epilogue)
         return rhs.packing
 
     return Method(
@@ -152,7 +151,7 @@ class _Panels(Panels):
             x = (column + step * self.nr).load()
             squares.value = fn.fma(x, x, squares.value)
             peak.value = fn.at_least(peak.value, fn.absolute(x))
-        needs_direct = needs_direct_form(column, steps, self.nr)
+        needs_direct = columns_need_direct_form(column, steps, self.nr)
         terms = _measured(squares.value, peak.value, steps, needs_direct)
         correction, inverse = Variable(terms.correction), _inverse(terms.size)
         for first, left in k.vectors(steps, 6):
@@ -168,8 +167,8 @@ class _Panels(Panels):
 class _ScaledLhs:
     """A matrix whose rows are scaled as they are packed, and followed by their terms."""
 
-    def __init__(self, matrix: Matrix, panels: _Panels, most_zeros: float) -> None:
-        self._matrix, self._panels, self._most_zeros = matrix, panels, most_zeros
+    def __init__(self, matrix: Matrix, panels: _Panels, is_constant: bool) -> None:
+        self._matrix, self._panels, self._is_constant = matrix, panels, is_constant
         self.runs, self.blocks, self.mc = matrix.runs, matrix.blocks, matrix.mc
 
     def pack(self, k: KernelBuilder, batch: Index, block: Index) -> RowBlock:
@@ -207,11 +206,13 @@ class _ScaledLhs:
 
     def _measure(self, k: KernelBuilder, source: Pointer, steps: int) -> _Terms:
         squares, peaks, counts = ([Variable(k.zeros) for _ in range(3)] for _ in range(3))
+        has_fractions = Variable(k.mask(0))
         for chain, start, live, _ in self._vectors(k, steps):
             x, count = (source + start).load(live), counts[chain].value
             squares[chain].value = fn.fma(x, x, squares[chain].value)
             peaks[chain].value = fn.at_least(peaks[chain].value, fn.absolute(x))
             counts[chain].value = k.select(x.differs(0.0), count + 1.0, count)
+            has_fractions.value |= x.differs(k.intrinsic("trunc", x))
         total, peak, not_zero = (
             fn.across(functools.reduce(combine, (x.value for x in parts)), combine)
             for parts, combine in (
@@ -220,7 +221,11 @@ class _ScaledLhs:
                 (counts, IrValue.__add__),
             )
         )
-        return _measured(total, peak, steps, not_zero < (1 - self._most_zeros) * steps)
+        if self._is_constant:
+            return _measured(total, peak, steps, row_needs_direct_form(source, steps))
+        # It may be a filter too, but one sign and a few zeros are usual in data.
+        is_whole = k.spread(~k.any(has_fractions.value))
+        return _measured(total, peak, steps, is_whole | (not_zero < (1 - _SPARSE_DATA) * steps))
 
     def _scale(
         self, k: KernelBuilder, source: Pointer, row: Pointer, steps: int, inverse: IrValue

@@ -70,8 +70,9 @@ def _by_group(
     (batch, _, channels), groups = means.shape, op.attrs["groups"]
     means, squares = (x.reshape(batch, -1, groups, channels // groups) for x in (means, squares))
     weights, size = counts.astype(np.float32)[:, None, None], op.inputs[0].size // batch // groups
-    _, mean, between = moments(means, lambda x: (x * weights).sum((1, 3), keepdims=True) / size)
-    mean, variance = mean[:, 0, :, 0], between[:, 0, :, 0] + squares.sum((1, 3)) / size
+    origin = means[:, :1, :, :1]  # taken off first, so that the mean of a constant is exact
+    mean = origin[:, 0, :, 0] + ((means - origin) * weights).sum((1, 3)) / size
+    variance = (squares + weights * (means - mean[:, None, :, None]) ** 2).sum((1, 3)) / size
     ones, attrs = jnp.ones((batch, channels), np.float32), op.attrs
     scale = apply_group_norm(
         ones,
