@@ -132,7 +132,8 @@ def test_gradients_and_transposes(rng):
         groups, channels, filters = ragged(rng, 400, 500), rng.randint(1, 3), rng.randint(1, 3)
     graph = gradient(rng, kind, groups, channels, filters, kernel, attrs, sizes)
     if kind == "ConvolutionBackwardWeights":
-        assert_weight_gradient(graph, "dw_weights" if is_narrow and filters < 3 else "conv_weights")
+        fits_lanes = 3 * filters < target().lanes
+        assert_weight_gradient(graph, "dw_weights" if is_narrow and fits_lanes else "conv_weights")
     else:
         products = (in_type(each, graph.inputs[0].dtype) for each in ("conv", "1x1"))
         assert_kernel(graph, *products, "winograd", "1x1_paired", *["dw"] * is_narrow)
