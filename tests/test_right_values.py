@@ -193,6 +193,15 @@ def test_layer_norm_of_a_constant(run, value, size):
     assert_array_equal(run(define, full(size, value), full(size, 0.3)), 0)
 
 
+@pytest.mark.parametrize("size", [(100, 7), (600, 100)], ids=str)
+def test_rows_of_random_constants_normalise_to_zero(run, size):
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal(size[0]) * 10.0 ** rng.integers(-6, 12, size[0])
+    x = np.repeat(values.astype("f4")[:, None], size[1], axis=1)
+    plain = {"use_affine": False, "keep_stats": False, "epsilon": 1e-12}
+    assert_array_equal(run(lambda b, x: b.op("LayerNorm", x, **plain), x), 0)
+
+
 def test_statistics_of_a_row_with_an_infinity(run, shape):
     x = normal(*shape)
     x[1, 2] = np.inf

@@ -49,11 +49,14 @@ def moments(x: Array, average: Callable[[Array], Array]) -> Moments:
     constant, where an error in the last place would be divided by the root of epsilon.
     Normalizing takes no select, which would split XLA's fusion.
     """
-    rough = average(x * _SHRINK) * _GROW
+    estimate = average(x * _SHRINK) * _GROW
+    rough = rounded_operand(estimate)  # both of its uses must see one value
     centered = x - rough
     drift = average(centered)
     variance = lax.abs(average(centered * centered) - lax.min(drift * drift, _LARGEST))
-    return Moments(rough + drift, select(lax.is_finite(rough), rough + drift, rough), variance)
+    centre = rough + drift
+    mean = select(lax.is_finite(estimate), centre, estimate)
+    return Moments(centre, mean, variance + estimate * 0.0)  # NaN if the mean is not finite
 
 
 def averaging(axes: Sequence[int]) -> Callable[[Array], Array]:

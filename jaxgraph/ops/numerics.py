@@ -94,7 +94,7 @@ def exact_quotient(a: Array | np.float32, b: Array | np.float32) -> Array:
 
 @_as_a_call
 def rounded_operand(x: Array) -> Array:
-    """The finite `x`, for a subtraction of a statistic that was taken from `x` itself.
+    """The finite `x`, for a sum or difference that must see the same value as its other uses.
 
     When x is a product, it would be recomputed there inside a fused multiply-add, unrounded. The
     minimum forces the rounding, and unlike a select keeps XLA's fast path. It may change an
