@@ -41,11 +41,8 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             return
         target = path.resolve()  # write through a symbolic link
         draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-        try:
+        with _replacing(target, draft):
             draft.write_bytes(data)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise GraphError(f"cannot write it: {error.strerror}", source=str(path)) from None
 
@@ -54,9 +51,15 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 def replacing_privately(path: Path, draft_suffix: str) -> Iterator[BinaryIO]:
     """A new file that only its owner can read. It takes the place of `path` once it is whole."""
     handle, draft = tempfile.mkstemp(draft_suffix, dir=path.parent)
+    with _replacing(path, Path(draft)), os.fdopen(handle, "wb") as file:
+        yield file
+
+
+@contextmanager
+def _replacing(path: Path, draft: Path) -> Iterator[None]:
+    """Rename `draft` to `path` if the block succeeds, and otherwise remove it."""
     try:
-        with os.fdopen(handle, "wb") as file:
-            yield file
-        Path(draft).replace(path)
+        yield
+        draft.replace(path)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)

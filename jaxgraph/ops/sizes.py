@@ -39,6 +39,11 @@ def wants_nonzero(node: Op, result: Goal) -> Goal:
     return Goal(None, "positive" if result.sign == "positive" else "nonzero")
 
 
+def wants_positive_for_a_sign(node: Op, result: Goal) -> Goal:
+    """The result's size, and positive if the result's sign matters at all."""
+    return Goal(result.rms, "any" if result.sign == "any" else "positive")
+
+
 def gives_size(rms: float) -> Gives:
     return lambda node, size: rms
 

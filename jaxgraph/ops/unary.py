@@ -21,6 +21,7 @@ from jaxgraph.ops.sizes import (
     gives_size,
     gives_times,
     wants_nonzero,
+    wants_positive_for_a_sign,
     wants_size,
     wants_the_same,
 )
@@ -100,11 +101,7 @@ _plain(
 _plain("Tanh", lax.tanh, _unary(wants=wants_size(1.0), gives=gives_size(0.7), saturates=True))
 
 
-def _wants_for_relu(node: Op, result: Goal) -> Goal:
-    return Goal(result.rms, "any" if result.sign == "any" else "positive")
-
-
-@op("ReLU", _unary(wants=_wants_for_relu, gives=gives_times(0.7), sign="non_negative"))
+@op("ReLU", _unary(wants=wants_positive_for_a_sign, gives=gives_times(0.7), sign="non_negative"))
 def relu(x: Array) -> Array:
     return select(x <= 0, 0.0, x)  # lax.max can lose a NaN; see numerics.maximum
 

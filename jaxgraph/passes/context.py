@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from jaxgraph.frontend.rules import Rule
+from jaxgraph.frontend.rules import Implementation, Rule
 from jaxgraph.graph import Graph, Op
 
 
@@ -15,6 +15,10 @@ class Context:
     cuts: Collection[int] = ()
     place: Mapping[int, str] = field(default_factory=dict)  # op id -> engine
     rules: Sequence[Rule] = ()  # the user's
+
+    @property
+    def implementations(self) -> list[Implementation]:
+        return [rule for rule in self.rules if isinstance(rule, Implementation)]
 
     def engine_of(self, op: Op) -> str | None:
         """Where the op is placed, if anywhere. A new op goes with the one that it replaces."""

@@ -8,7 +8,6 @@ outweighs that trip.
 from collections.abc import Collection, Iterator
 
 from jaxgraph.frontend.patterns import matches
-from jaxgraph.frontend.rules import Implementation
 from jaxgraph.graph import Graph, Op, Tensor
 from jaxgraph.ops import flops, traits_of
 from jaxgraph.passes.context import Context
@@ -108,7 +107,7 @@ def _next_anchors(graph: Graph) -> dict[int, set[str]]:
 
 def _inside_implementations(graph: Graph, context: Context) -> Iterator[int]:
     """The tensors inside the patterns that the user computes, which one more reader would undo."""
-    for rule in (each for each in context.rules if isinstance(each, Implementation)):
+    for rule in context.implementations:
         for op in graph.ops:
             for match in matches(rule.pattern, op, graph):
                 yield from (t.id for inner in match.ops[:-1] for t in inner.outputs)

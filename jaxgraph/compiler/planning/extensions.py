@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 from jaxgraph.compiler.options import Options
-from jaxgraph.frontend.rules import Implementation
 from jaxgraph.graph import Graph
 from jaxgraph.graph.errors import blame
 from jaxgraph.kernels.step import Step
@@ -32,7 +31,7 @@ def implemented(graph: Graph, options: Options) -> list[Step]:
     steps: list[Step] = []
     taken: set[int] = set()
     with blame(source=graph.source):
-        for rule in (each for each in context.rules if isinstance(each, Implementation)):
+        for rule in context.implementations:
             barriers = set(graph.tensors) if options.policy == "debug" else set()
             for match in rule.find(graph, barriers | context.partition_ends(graph)):
                 if taken.isdisjoint(op_ids := {op.id for op in match.ops}):

@@ -2,7 +2,7 @@
 
 from jaxgraph.graph import Graph, Op
 from jaxgraph.ops import traits_of
-from jaxgraph.ops.sizes import Goal, wants_nonzero
+from jaxgraph.ops.sizes import Goal, wants_nonzero, wants_positive_for_a_sign
 
 SCALAR_GAIN = 4.0  # keeps a scalar factor or divisor far enough from 1 to be missed if dropped
 
@@ -23,7 +23,7 @@ def _operand_goal(op: Op, position: int, result: Goal) -> Goal:
     traits = traits_of(op)
     match traits.role(position):
         case "term" | "condition":
-            return Goal(result.rms, "any" if result.sign == "any" else "positive")
+            return wants_positive_for_a_sign(op, result)
         case "subtrahend":
             return Goal(result.rms)
         case "divisor":
