@@ -148,7 +148,7 @@ def run_tasks(code, buffers, scratch, numbers):
 
 
 def _run_guarded(plan, inputs):
-    """Each kernel again, with its buffers against a guard page and all it writes full of NaN."""
+    """Each kernel again, with its buffers against a guard page and all it writes spoilt."""
     values = {t.id: storage.to_storage(inputs[t.id], t.dtype) for t in plan.graph.inputs}
     values = jax.device_put(values)
     for step in (*plan.folded, *plan.steps):
@@ -157,8 +157,9 @@ def _run_guarded(plan, inputs):
             continue
         tasks, scratch_bytes, *_ = step.code.entry
         expected = [_bytes(values[t.id], t, plan) for t in step.outputs]
-        for at_end in (True, False):
-            outputs = [_guarded(np.full_like(x, 0xFF), at_end) for x in expected]
+        # What the first run left unwritten is stale memory, which may equal one filling, not both.
+        for at_end, filling in ((True, 0xFF), (False, 0x7B)):
+            outputs = [_guarded(np.full_like(x, filling), at_end) for x in expected]
             operands = [_guarded(_bytes(values[t.id], t, plan), at_end) for t in step.inputs]
             scratch = _guarded(np.full(scratch_bytes, 0xFF, np.uint8), at_end)
             # A thread takes its own tasks in order, and then any that others have left.
