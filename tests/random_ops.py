@@ -258,12 +258,14 @@ def batch_norm(g, kind, x):
     return g.op(kind, x, g.operand(x.shape), *vectors(g, g.choice([2, 3, 3]), [channels]), **attrs)
 
 
-@recipe("LayerNorm LayerNormBackward RMSNorm", (2, 3, 4))
+@recipe("LayerNorm LayerNormBackward RMSNorm RMSNormBackward", (2, 3, 4))
 def layer_norm(g, kind, x):
     axis, affine = -1 if g.chance(0.7) else any_axis(g, x), g.chance(0.7)
     attrs, row = {"begin_norm_axis": axis, "epsilon": any_epsilon(g)}, x.shape[axis:]
     if kind == "RMSNorm":
         return g.op(kind, x, *vectors(g, affine, row), **attrs)
+    if kind == "RMSNormBackward":
+        return g.op(kind, x, g.operand(x.shape), *vectors(g, affine, row), **attrs)
     attrs["use_affine"] = affine
     if kind == "LayerNorm":
         return g.op(kind, x, *vectors(g, 2 * affine, row), keep_stats=g.chance(), **attrs)
@@ -271,11 +273,14 @@ def layer_norm(g, kind, x):
     return g.op(kind, x, g.operand(x.shape), *statistics, *vectors(g, 2 * affine, row), **attrs)
 
 
-@recipe("GroupNorm", (3, 4, 5))
+@recipe("GroupNorm GroupNormBackward", (3, 4, 5))
 def group_norm(g, kind, x):
     (data_format, channels), affine = any_format(g, x), g.chance(0.7)
     attrs = {"groups": divisor(g, channels), "epsilon": any_epsilon(g), "keep_stats": g.chance()}
     operands = vectors(g, 2 * affine, [channels])
+    if kind == "GroupNormBackward":
+        del attrs["keep_stats"]
+        operands = [g.operand(x.shape), *vectors(g, 2, [x.shape[0], attrs["groups"]]), *operands]
     return g.op(kind, x, *operands, use_affine=affine, data_format=data_format, **attrs)
 
 

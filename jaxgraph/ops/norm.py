@@ -23,12 +23,15 @@ from jaxgraph.ops.reduction import sum_over, sum_to_shape
 from jaxgraph.ops.registry import op
 from jaxgraph.ops.traits import Traits, first_two_inputs
 
+Average = Callable[[Array], Array]  # its result broadcasts against its operand
+
 
 def _with_f32_results(count: Callable[[Op], int]) -> Callable[[Op], Sequence[DType]]:
     return lambda node: [node.inputs[0].dtype, *[DType.f32] * count(node)]
 
 
 _WITH_STATISTICS = _with_f32_results(lambda node: 2 * node.attrs["keep_stats"])
+_WITH_AFFINE_GRADIENTS = _with_f32_results(lambda node: 2 * node.attrs["use_affine"])
 
 
 # The first pass sums scaled terms and falls a little short, so that it never overflows.
@@ -42,7 +45,7 @@ class Moments(NamedTuple):
     variance: Array  # biased
 
 
-def moments(x: Array, average: Callable[[Array], Array]) -> Moments:
+def moments(x: Array, average: Average) -> Moments:
     """In two passes: E[x²] - E[x]² cancels when the mean is large.
 
     The second pass also measures the first one's error. So the mean of a constant is that
@@ -59,7 +62,7 @@ def moments(x: Array, average: Callable[[Array], Array]) -> Moments:
     return Moments(centre, mean, variance + estimate * 0.0)  # NaN if the mean is not finite
 
 
-def averaging(axes: Sequence[int]) -> Callable[[Array], Array]:
+def averaging(axes: Sequence[int]) -> Average:
     """Unlike `mean_over`, it lets XLA multiply by the reciprocal, and so stay in one fusion."""
     return lambda x: sum_over(x, axes) / np.float32(math.prod(x.shape[axis] for axis in axes))
 
@@ -69,10 +72,10 @@ def _standardize(x: Array, mean: Array, variance: Array, epsilon: float) -> Arra
 
 
 def _input_gradient(
-    scaled_dy: Array, standardized: Array, variance: Array, epsilon: float, axes: Sequence[int]
+    scaled_dy: Array, standardized: Array, variance: Array, epsilon: float, average: Average
 ) -> Array:
-    through_variance = standardized * averaging(axes)(scaled_dy * standardized)
-    centered = scaled_dy - averaging(axes)(scaled_dy) - through_variance
+    through_variance = standardized * average(scaled_dy * standardized)
+    centered = scaled_dy - average(scaled_dy) - through_variance
     return centered * lax.rsqrt(variance + epsilon)
 
 
@@ -147,7 +150,7 @@ def layer_norm(
         f32_parameters=True,
         terms=_row_or_column_length,
     ),
-    default_results=_with_f32_results(lambda node: 2 * node.attrs["use_affine"]),
+    default_results=_WITH_AFFINE_GRADIENTS,
 )
 def layer_norm_backward(
     x: Array,
@@ -169,10 +172,10 @@ def layer_norm_backward(
     mean, variance = lax.expand_dims(mean, axes), lax.expand_dims(variance, axes)
     standardized = _standardize(x, mean, variance, epsilon)
     if gamma is None:
-        return [_input_gradient(dy, standardized, variance, epsilon, axes)]
+        return [_input_gradient(dy, standardized, variance, epsilon, averaging(axes))]
     scale = _over_trailing("gamma", gamma, x, axes)
     return [
-        _input_gradient(dy * scale, standardized, variance, epsilon, axes),
+        _input_gradient(dy * scale, standardized, variance, epsilon, averaging(axes)),
         sum_to_shape(dy * standardized, scale.shape).reshape(gamma.shape),
         sum_to_shape(dy, scale.shape).reshape(gamma.shape),
     ]
@@ -187,9 +190,57 @@ def rms_norm(
     return y if gamma is None else y * _over_trailing("gamma", gamma, x, axes)
 
 
+@op(
+    "RMSNormBackward",
+    _row_norm(
+        gradient_of="RMSNorm",
+        roles=["data", "gradient", "gain"],
+        batched=first_two_inputs,
+        terms=_row_or_column_length,
+    ),
+    default_results=_with_f32_results(lambda node: len(node.inputs) - 2),
+)
+def rms_norm_backward(
+    x: Array,
+    dy: Array,
+    gamma: Array | None = None,
+    *,
+    begin_norm_axis: int = -1,
+    epsilon: float = 1e-5,
+) -> list[Array]:
+    axes = _trailing_axes(x, begin_norm_axis)
+    expect_shape("dy", dy.shape, x.shape)
+    average = averaging(axes)
+    factor = lax.rsqrt(average(x * x) + epsilon)
+    normalized = x * factor
+
+    def input_gradient(scaled_dy: Array) -> Array:
+        return (scaled_dy - normalized * average(scaled_dy * normalized)) * factor
+
+    if gamma is None:
+        return [input_gradient(dy)]
+    scale = _over_trailing("gamma", gamma, x, axes)
+    dgamma = sum_to_shape(dy * normalized, scale.shape).reshape(gamma.shape)
+    return [input_gradient(dy * scale), dgamma]
+
+
 def _group_length(node: Op) -> int:
     groups: int = node.attrs["groups"]
     return math.prod(node.inputs[0].shape[1:]) // groups
+
+
+def _group_averaging(shape: Shape, groups: int, channel: int) -> Average:
+    batch, depth = shape[0], shape[channel]
+    if not 1 <= groups <= depth or depth % groups:
+        raise GraphError(f"{depth} channels do not divide into {groups} groups")
+    spatial = [axis for axis in range(1, len(shape)) if axis != channel]
+
+    def group_mean(values: Array) -> Array:
+        # Summing over space first keeps the channels contiguous in either format.
+        per_group = averaging(spatial)(values).reshape(batch, groups, depth // groups).mean(-1)
+        return _spread_groups(per_group, shape, channel)
+
+    return group_mean
 
 
 @op(
@@ -210,23 +261,54 @@ def group_norm(
 ) -> list[Array]:
     _check_affine(use_affine, gamma, beta)
     channel = channel_axis(x.ndim, data_format)
-    batch, depth = x.shape[0], x.shape[channel]
-    if not 1 <= groups <= depth or depth % groups:
-        raise GraphError(f"{depth} channels do not divide into {groups} groups")
-    group_size = depth // groups
-    spatial = [axis for axis in range(1, x.ndim) if axis != channel]
-
-    def group_mean(values: Array) -> Array:
-        # Summing over space first keeps the channels contiguous in either format.
-        per_group = averaging(spatial)(values).reshape(batch, groups, group_size).mean(-1)
-        return _spread_groups(per_group, x.shape, channel)
-
-    _, mean, variance = (
-        m.reshape(batch, groups, group_size)[..., 0] for m in moments(x, group_mean)
-    )
+    per_channel = moments(x, _group_averaging(x.shape, groups, channel))
+    grouped = (x.shape[0], groups, x.shape[channel] // groups)
+    _, mean, variance = (m.reshape(grouped)[..., 0] for m in per_channel)
     x = rounded_operand(x)
     y = apply_group_norm(x, mean, variance, gamma, beta, epsilon=epsilon, data_format=data_format)
     return [y, mean, variance] if keep_stats else [y]
+
+
+@op(
+    "GroupNormBackward",
+    _channel_norm(
+        "reduces",
+        gradient_of="GroupNorm",
+        roles=["data", "gradient", "mean", "variance", "gain", "shift"],
+        batched=_batched_with_statistics,
+        terms=lambda node: max(_group_length(node), _channel_length(node)),
+    ),
+    default_results=_WITH_AFFINE_GRADIENTS,
+)
+def group_norm_backward(
+    x: Array,
+    dy: Array,
+    mean: Array,
+    variance: Array,
+    gamma: Array | None = None,
+    beta: Array | None = None,
+    *,
+    groups: int,
+    use_affine: bool = True,
+    epsilon: float = 1e-5,
+    data_format: DataFormat = "NXC",
+) -> list[Array]:
+    _check_affine(use_affine, gamma)
+    channel, axes = _batch_axes(x, data_format)
+    average = _group_averaging(x.shape, groups, channel)
+    expect_shape("dy", dy.shape, x.shape)
+    expect_shape("mean", mean.shape, (x.shape[0], groups))
+    expect_shape("variance", variance.shape, mean.shape)
+    mean, variance = (_spread_groups(m, x.shape, channel) for m in (mean, variance))
+    standardized = _standardize(x, mean, variance, epsilon)
+    scaled_dy = dy if gamma is None else dy * along_axis("gamma", gamma, x.shape, channel)
+    dx = _input_gradient(scaled_dy, standardized, variance, epsilon, average)
+    return [dx, *_channel_gradients(dy, standardized, axes)] if use_affine else [dx]
+
+
+def _channel_gradients(dy: Array, standardized: Array, axes: Sequence[int]) -> list[Array]:
+    """Those of gamma and beta."""
+    return [sum_over(dy * standardized, axes).ravel(), sum_over(dy, axes).ravel()]
 
 
 def apply_group_norm(
@@ -356,7 +438,6 @@ def batch_norm_backward(
     standardized = _standardize(x, mean, variance, epsilon)
     scaled_dy = dy if gamma is None else dy * along_axis("gamma", gamma, x.shape, channel)
     return [
-        _input_gradient(scaled_dy, standardized, variance, epsilon, axes),
-        sum_over(dy * standardized, axes).ravel(),
-        sum_over(dy, axes).ravel(),
+        _input_gradient(scaled_dy, standardized, variance, epsilon, averaging(axes)),
+        *_channel_gradients(dy, standardized, axes),
     ]

@@ -148,13 +148,18 @@ def layer_norm_backward(
     return dx, *(sum_to(terms, gamma.shape).reshape(out.shape) for terms, out in sums)
 
 
+def _in_groups(x: Array, axis: int, groups: int) -> tuple[Array, Axes]:
+    """`x` with its channels split into groups, and the axes that one group spans."""
+    split = x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
+    return split, all_but(axis, split.ndim)[1:]
+
+
 @register("GroupNorm")
 def group_norm(
     x: Array, *affine: Array, groups: int, use_affine: bool, epsilon: float, data_format: str
 ) -> Any:
     axis = channel_axis(x, data_format)
-    split = x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
-    axes = all_but(axis, split.ndim)[1:]
+    split, axes = _in_groups(x, axis, groups)
     y, centre, variance = _standardize(split, axes, epsilon)
     y = y.reshape(x.shape)
     if use_affine and affine:
@@ -162,8 +167,40 @@ def group_norm(
     return y, centre.squeeze(axes), variance.squeeze(axes)
 
 
+@register("GroupNormBackward")
+def group_norm_backward(
+    x: Array,
+    dy: Array,
+    centre: Array,
+    variance: Array,
+    *affine: Array,
+    groups: int,
+    epsilon: float,
+    data_format: str,
+) -> Any:
+    axis = channel_axis(x, data_format)
+    split, axes = _in_groups(x, axis, groups)
+    deviation = np.sqrt(np.expand_dims(variance, axes) + epsilon)
+    normal = (split - np.expand_dims(centre, axes)) / deviation
+    scaled = dy * along(affine[0], axis, x.ndim) if affine else dy
+    dx = _standardize_backward(scaled.reshape(split.shape), normal, deviation, axes)
+    others = all_but(axis, x.ndim)
+    return dx.reshape(x.shape), (dy * normal.reshape(x.shape)).sum(others), dy.sum(others)
+
+
 @register("RMSNorm")
 def rms_norm(x: Array, gamma: Array | None = None, *, begin_norm_axis: int, epsilon: float) -> Any:
     axes = _trailing(x, begin_norm_axis)
     y = x / np.sqrt(mean(x * x, axes) + epsilon)
     return y if gamma is None else y * _spread(gamma, x, axes)
+
+
+@register("RMSNormBackward")
+def rms_norm_backward(
+    x: Array, dy: Array, gamma: Array | None = None, *, begin_norm_axis: int, epsilon: float
+) -> Any:
+    axes = _trailing(x, begin_norm_axis)
+    root = np.sqrt(mean(x * x, axes) + epsilon)
+    scale = np.ones(()) if gamma is None else _spread(gamma, x, axes)
+    dx = (dy * scale - x * mean(dy * scale * x, axes) / root**2) / root
+    return dx if gamma is None else (dx, sum_to(dy * x / root, scale.shape).reshape(gamma.shape))

@@ -15,7 +15,7 @@ from jaxgraph.frontend import load
 with gzip.open(Path(__file__).with_name("onednn_vectors.jsonl.gz"), "rt") as lines:
     VECTORS = {vector["name"]: vector for vector in map(json.loads, lines)}
 ONE_OF_EACH_KIND = {name.split("-")[0]: name for name in VECTORS if "-f32-" in name}
-ONEDNN_REFUSES = {"BiasAddBackward", "Pow"}
+ONEDNN_REFUSES = {"BiasAddBackward", "GroupNormBackward", "Pow", "RMSNormBackward"}
 
 
 def unpack(name):

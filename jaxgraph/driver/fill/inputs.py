@@ -106,8 +106,16 @@ def _near_epsilon(graph: Graph, op: Op, values: InputArrays) -> Iterator[tuple[T
         factors = [(term, shrink) for term in _summands(graph, x) if term.shape == x.shape]
     if all(t.id in values and len(graph.consumers[t.id]) == 1 for t, _ in factors):
         for tensor, factor in factors:
-            shape = factor.shape if tensor.shape == x.shape else tensor.shape
-            yield tensor, values[tensor.id].astype(np.float32) * factor.reshape(shape)
+            yield tensor, values[tensor.id].astype(np.float32) * _fitted(factor, tensor, op)
+
+
+def _fitted(factor: Array, tensor: Tensor, norm: Op) -> Array:
+    """`factor`, which broadcasts against the norm's data, for one of its operands."""
+    if tensor.shape == norm.inputs[0].shape:
+        return factor
+    if "groups" in norm.attrs:  # a statistic of each sample's groups
+        return factor.reshape(norm.attrs["groups"], -1)[:, 0]
+    return factor.reshape(tensor.shape)
 
 
 def _summands(graph: Graph, tensor: Tensor) -> tuple[Tensor, ...]:
