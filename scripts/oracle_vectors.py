@@ -23,6 +23,7 @@ from jaxgraph.graph import Graph, serialize
 
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path.insert(0, str(TESTS))
+from op_table import OUR_OWN_KINDS  # noqa: E402
 from random_graphs import one_op  # noqa: E402
 from random_ops import RECIPES  # noqa: E402
 
@@ -74,7 +75,7 @@ def vectors(oracle: onednn.Oracle, kind: str, dtype: str) -> Iterator[dict[str, 
 
 def main() -> None:
     oracle, found = onednn.Oracle(), []
-    for kind in sorted(RECIPES):
+    for kind in sorted(RECIPES.keys() - OUR_OWN_KINDS):
         count = 5 if any(word in kind for word in MANY_SETTINGS) else 2
         own = list(islice(vectors(oracle, kind, "f32"), count))
         found += [*own, *islice(vectors(oracle, kind, "bf16"), int(kind in ALSO_IN_BF16))]

@@ -68,7 +68,7 @@ BINARY = [
     Case("Subtract", "s32:9 s32:9"), Case("Add", "s32:9 f16:9", out="f32"),
     Case("Subtract", "9 9", out="s32"), Case("Multiply", "bf16:4x9 bf16:9", out="f32"),
     Case("GreaterEqual", "s32:6x1 s32:7"),
-    Case("Select", "boolean:4x1 3x4x5 -"),
+    Case("Select", "boolean:4x1 3x4x5 -"), Case("Select", "boolean:19 boolean:19 boolean:19"),
     Case("Select", "boolean:20 f16:20 f16:20", auto_broadcast="none"),
     Case("BiasAdd", "2x3x5 5"), Case("BiasAdd", "2x3x4x5 3", **NCX),
     Case("BiasAddBackward", "2x3x4x5"), Case("BiasAddBackward", "bf16:2x3x4x5", **NCX),
@@ -77,6 +77,26 @@ BINARY = [
     Case("PReLU", "2x3x4x5 4x1", **NCX),
     Case("PReLUBackward", "2x3x4 3 2x3x4", **NCX), Case("PReLUBackward", "2x3x4 1 2x3x4"),
     Case("PReLUBackward", "2x3x4 3x1 2x3x4"),
+]
+
+COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater")
+ON_INDICES = ("WrappingAdd", "WrappingSubtract", "WrappingMultiply", "Quotient", "Remainder")
+BEYOND_ONEDNN = [
+    *(Case(kind, "5x19")
+      for kind in ("Sin", "Cos", "Erf", "Erfc", "Log1p", "Expm1", "Floor", "Ceil", "Sign",
+                   "IsFinite")),
+    Case("Sign", "s32:19"), Case("Sin", "bf16:33"),
+    *(Case(kind, operands, auto_broadcast=mode) for kind in COMPARISONS
+      for operands, mode in (("s32:9x1x5 s32:8x1", "numpy"), ("boolean:3x7 boolean:3x7", "none"))),
+    Case("Less", "5x19 bf16:19"),
+    *(Case(kind, operands) for kind in ("And", "Or", "Xor")
+      for operands in ("boolean:5x19 boolean:19", "s32:19 s32:19")),
+    Case("Not", "boolean:19"), Case("Not", "u8:19"),
+    *(Case(kind, operands) for kind in ON_INDICES
+      for operands in ("s32:5x19 s32:19", "s8:19 s8:19")),
+    *(Case("Convert", f"{a}:5x19", out=b)
+      for a, b in (("f32", "s32"), ("bf16", "u8"), ("s32", "s8"), ("boolean", "bf16"),
+                   ("s32", "boolean"), ("boolean", "s32"), ("s32", "f32"))),
 ]
 
 MATMUL = [
@@ -238,6 +258,7 @@ MOVEMENT = [
 
 CASES = [
     *UNARY, *BINARY, *MATMUL, *CONVOLUTION, *POOLING, *INTERPOLATE, *SOFTMAX, *NORM, *REDUCTION,
-    *QUANTIZATION, *MOVEMENT,
+    *QUANTIZATION, *MOVEMENT, *BEYOND_ONEDNN,
 ]
 # fmt: on
+OUR_OWN_KINDS = {case.kind for case in BEYOND_ONEDNN} | {"GroupNormBackward", "RMSNormBackward"}

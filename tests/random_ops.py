@@ -77,7 +77,7 @@ def in_domain(g, kind, x):
 
 
 @recipe("Abs Clamp Elu Exp GELU HardSigmoid HardSwish LeakyReLU Log Mish Pow Reciprocal ReLU")
-@recipe("Round Sigmoid SoftPlus Sqrt Square Tanh")
+@recipe("Round Sigmoid SoftPlus Sqrt Square Tanh Sin Cos Erf Erfc Log1p Expm1 Floor Ceil Sign")
 def unary(g, kind, x):
     return g.op(kind, in_domain(g, kind, x), **UNARY_ATTRS.get(kind, lambda g: {})(g))
 
@@ -98,10 +98,33 @@ def binary(g, kind, x):
     return g.op(kind, *((x, other) if g.chance(0.7) else (other, x)), dtype=g.dtype)
 
 
-@recipe("GreaterEqual")
-def greater_equal(g, kind, x):
-    condition = x >= g.operand(broadcastable(g, x.shape))
+def picked_by(g, condition, x):
     return x if g.small else g.op("Select", condition, x, g.operand(broadcastable(g, x.shape)))
+
+
+@recipe("GreaterEqual Greater Less LessEqual Equal NotEqual")
+def comparison(g, kind, x):
+    return picked_by(g, g.op(kind, x, g.operand(broadcastable(g, x.shape))), x)
+
+
+@recipe("IsFinite Not And Or Xor")
+def logical(g, kind, x):
+    if kind == "IsFinite":
+        return picked_by(g, g.op(kind, x), x)
+    other = [] if kind == "Not" else [g.new(broadcastable(g, x.shape), "boolean")]
+    return picked_by(g, g.op(kind, g.new(x.shape, "boolean"), *other), x)
+
+
+@recipe("WrappingAdd WrappingSubtract WrappingMultiply Quotient Remainder")
+def on_indices(g, kind, x):
+    dtype = g.choice(["s32", "s32", "s8"])
+    y = g.op(kind, g.new(x.shape, dtype), g.new(broadcastable(g, x.shape), dtype))
+    return g.op("Add", x, y, dtype=g.dtype)
+
+
+@recipe("Convert")
+def convert(g, kind, x):
+    return g.op(kind, g.op(kind, x, dtype=g.choice(["s32", "s8", "boolean"])), dtype=g.dtype)
 
 
 @recipe("Select")

@@ -151,6 +151,8 @@ class Graph:
     source: str = field(default="", compare=False)  # the file or case name, for messages
     wildcards: int = field(default=0, compare=False)  # how many were dropped on load
     original: Graph | None = field(default=None, compare=False)  # set by passes; never saved
+    # Arrays that it carries for some of its inputs, by tensor id. A caller's own values win.
+    values: Mapping[int, Any] = field(default_factory=dict, compare=False)
 
     def __repr__(self) -> str:
         lines = [f"Graph {self.source}".strip() + self.signature]

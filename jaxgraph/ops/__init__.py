@@ -5,6 +5,7 @@ from jaxgraph.ops import (  # noqa: F401
     convolution,
     dropout,
     interpolate,
+    logic,
     matmul,
     movement,
     norm,

@@ -18,8 +18,8 @@ from jaxgraph.ops.attributes import (
 )
 from jaxgraph.ops.numerics import exact_quotient, maximum, minimum, select
 from jaxgraph.ops.reduction import shrinkage, sum_growth, sum_over, sum_to_shape
-from jaxgraph.ops.registry import NUMBERS, op
-from jaxgraph.ops.sizes import gives_size, wants_the_same
+from jaxgraph.ops.registry import NUMBERS, VALUES, op
+from jaxgraph.ops.sizes import wants_the_same
 from jaxgraph.ops.traits import Traits, first_two_inputs
 
 Broadcast = Literal["numpy", "none"]
@@ -38,16 +38,16 @@ def _common_shape(a: Array, b: Array, auto_broadcast: Broadcast) -> Shape:
         raise GraphError(f"{shapes} do not broadcast") from None
 
 
-def _align(a: Array, b: Array, auto_broadcast: Broadcast, dtype: DType) -> tuple[Array, Array]:
+def align(a: Array, b: Array, auto_broadcast: Broadcast, dtype: DType) -> tuple[Array, Array]:
     """Both operands in `dtype`, at the result's rank."""
     rank = len(_common_shape(a, b, auto_broadcast))
     a, b = (lax.broadcast_to_rank(lax.convert_element_type(x, dtype.numpy), rank) for x in (a, b))
     return a, b
 
 
-def _common_type(a: Array, b: Array) -> DType:
+def common_type(a: Array, b: Array) -> DType:
     """Integers stay integers: f32 would lose those above 2**24."""
-    are_integers = all(jnp.issubdtype(x.dtype, jnp.integer) for x in (a, b))
+    are_integers = not any(jnp.issubdtype(x.dtype, jnp.floating) for x in (a, b))
     return DType.s32 if are_integers else DType.f32
 
 
@@ -57,31 +57,39 @@ def _broadcast_batch(node: Op, position: int) -> bool:
     return operand.rank == rank and (leads or operand.shape[0] != 1)
 
 
-_binary = partial(Traits, "elementwise", "binary", batched=_broadcast_batch)
+binary_traits = partial(Traits, "elementwise", "binary", batched=_broadcast_batch)
 
 
 def _arithmetic(kind: str, in_f32: Binary, in_s32: Binary, traits: Traits) -> None:
     @op(kind, traits, types=_PAIR, results=[NUMBERS])
     def arithmetic(a: Array, b: Array, *, auto_broadcast: Broadcast = "numpy", node: Op) -> Array:
         has_s32 = any(t.dtype is DType.s32 for t in (*node.inputs, *node.outputs))
-        if has_s32 and node.outputs[0].dtype.is_integer and _common_type(a, b) is DType.s32:
-            return in_s32(*_align(a, b, auto_broadcast, DType.s32))
-        return in_f32(*_align(a, b, auto_broadcast, DType.f32))
+        if has_s32 and node.outputs[0].dtype.is_integer and common_type(a, b) is DType.s32:
+            return in_s32(*align(a, b, auto_broadcast, DType.s32))
+        return in_f32(*align(a, b, auto_broadcast, DType.f32))
 
 
-_EXTREME = _binary(roles=["term"], commutative=True)
-_arithmetic("Add", lax.add, integers.add, _binary(roles=["term"], commutative=True, cancels=False))
+_EXTREME = binary_traits(roles=["term"], commutative=True)
 _arithmetic(
-    "Subtract", lax.sub, integers.subtract, _binary(roles=["term", "subtrahend"], cancels=False)
+    "Add", lax.add, integers.add, binary_traits(roles=["term"], commutative=True, cancels=False)
+)
+_arithmetic(
+    "Subtract",
+    lax.sub,
+    integers.subtract,
+    binary_traits(roles=["term", "subtrahend"], cancels=False),
 )
 _arithmetic(
     "Multiply",
     lax.mul,
     integers.multiply,
-    _binary(roles=["factor"], commutative=True, cancels=False),
+    binary_traits(roles=["factor"], commutative=True, cancels=False),
 )
 _arithmetic(
-    "Divide", exact_quotient, integers.divide, _binary(roles=["factor", "divisor"], cancels=False)
+    "Divide",
+    exact_quotient,
+    integers.divide,
+    binary_traits(roles=["factor", "divisor"], cancels=False),
 )
 _arithmetic("Maximum", maximum, lax.max, _EXTREME)
 _arithmetic("Minimum", minimum, lax.min, _EXTREME)
@@ -89,21 +97,10 @@ _arithmetic(
     "SquaredDifference",
     lambda a, b: lax.integer_pow(a - b, 2),
     integers.squared_difference,
-    _binary(
+    binary_traits(
         roles=["compared"], commutative=True, cancels=False, gives=lambda node, size: size * size
     ),
 )
-
-
-@op(
-    "GreaterEqual",
-    _binary(roles=["compared"], gives=gives_size(0.7)),
-    types=_PAIR,
-    results=[(DType.boolean, *NUMBERS)],
-    default_results=lambda node: [DType.boolean],
-)
-def greater_equal(a: Array, b: Array, *, auto_broadcast: Broadcast = "numpy") -> Array:
-    return lax.ge(*_align(a, b, auto_broadcast, _common_type(a, b)))
 
 
 def _select_batch(node: Op, position: int) -> bool:
@@ -114,8 +111,8 @@ def _select_batch(node: Op, position: int) -> bool:
 @op(
     "Select",
     Traits("elementwise", roles=["condition", "term"], batched=_select_batch),
-    types={"cond": (DType.boolean, DType.u8, DType.s8), **_PAIR},
-    results=[NUMBERS],
+    types={"cond": (DType.boolean, DType.u8, DType.s8), "a": VALUES, "b": VALUES},
+    results=[VALUES],
     default_results=lambda node: [node.inputs[1].dtype],
 )
 def select_op(cond: Array, a: Array, b: Array, *, auto_broadcast: Broadcast = "numpy") -> Array:
@@ -124,7 +121,7 @@ def select_op(cond: Array, a: Array, b: Array, *, auto_broadcast: Broadcast = "n
         expect_shape("cond", cond.shape, shape)
     expect_broadcast("cond", cond.shape, shape)
     if a.dtype != b.dtype:
-        a, b = _align(a, b, auto_broadcast, _common_type(a, b))
+        a, b = align(a, b, auto_broadcast, common_type(a, b))
     return select(cond if cond.dtype == bool else cond != 0, a, b)
 
 

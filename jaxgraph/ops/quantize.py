@@ -13,14 +13,13 @@ from jaxgraph.graph import DType, GraphError, Op, Shape
 from jaxgraph.ops.attributes import Floats, Ints, along_axis, expect_shape, resolve_axis
 from jaxgraph.ops.movement import MOVES
 from jaxgraph.ops.numerics import as_f32, exact_quotient, round_to
-from jaxgraph.ops.registry import FLOATS, NUMBERS, op
+from jaxgraph.ops.registry import FLOATS, INTEGERS, NUMBERS, op
 from jaxgraph.ops.sizes import Goal, wants_the_sign
 from jaxgraph.ops.traits import Traits
 
 Granularity = Literal["per_tensor", "per_channel"]
 
 _QUANTIZED = tuple(dtype for dtype in NUMBERS if dtype.bits <= 8)
-_ZERO_POINTS = tuple(dtype for dtype in NUMBERS if dtype.is_integer)
 
 
 def _spread(name: str, values: Array, shape: Shape, qtype: str, axis: int) -> Array:
@@ -126,7 +125,7 @@ def dequantize(
 @op(
     "DynamicQuantize",
     _quantizer(inverse="DynamicDequantize", roles=["data", "scale", "zero_point"]),
-    types={"zps": _ZERO_POINTS},
+    types={"zps": INTEGERS},
     results=[_QUANTIZED],
     default_results=lambda node: [DType.u8],
 )
@@ -149,7 +148,7 @@ def dynamic_quantize(
         roles=["data", "scale", "zero_point"],
         batched=_batched_with_groups,
     ),
-    types={"q": _QUANTIZED, "zps": (*_ZERO_POINTS, *FLOATS)},
+    types={"q": _QUANTIZED, "zps": (*INTEGERS, *FLOATS)},
     default_results=lambda node: [node.inputs[1].dtype],
 )
 def dynamic_dequantize(

@@ -22,6 +22,8 @@ DTypes = Collection[DType]
 
 FLOATS: DTypes = tuple(dtype for dtype in DType if dtype.is_float)
 NUMBERS: DTypes = tuple(dtype for dtype in DType if dtype not in (DType.s64, DType.boolean))
+INTEGERS: DTypes = tuple(dtype for dtype in NUMBERS if dtype.is_integer)
+VALUES: DTypes = (*NUMBERS, DType.boolean)  # all that can be computed on
 ANY: DTypes = tuple(DType)
 INDICES: DTypes = (DType.s32, DType.s64)
 

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxgraph.graph import GraphError, Op
 from jaxgraph.ops.attributes import Attribute, expect_shape
 from jaxgraph.ops.numerics import exact_quotient, round_even, select
-from jaxgraph.ops.registry import OPS, Function, op
+from jaxgraph.ops.registry import NUMBERS, OPS, Function, op
 from jaxgraph.ops.sizes import (
     Goal,
     Wants,
@@ -72,7 +72,21 @@ _plain(
     lambda x: exact_quotient(np.float32(1), x),
     _unary(cancels=False, wants=wants_nonzero, gives=lambda node, size: 1 / size),
 )
-_plain("Round", round_even, _unary(wants=wants_size(8.0)))
+_plain("Log1p", lax.log1p, _unary(wants=_wants_positive, gives=gives_size(0.7)))
+_plain("Expm1", lax.expm1, _unary(wants=wants_size(1.0), gives=gives_size(2.0), saturates=True))
+_plain("Erf", lax.erf, _unary(wants=wants_size(1.0), gives=gives_size(0.7), saturates=True))
+_plain(
+    "Erfc",
+    lax.erfc,
+    _unary(wants=wants_size(1.0), gives=gives_size(1.2), sign="non_negative", saturates=True),
+)
+_WAVE = _unary(wants=wants_size(2.0), gives=gives_size(0.7))
+_plain("Sin", lax.sin, _WAVE)
+_plain("Cos", lax.cos, _WAVE)
+_ROUNDING = _unary(wants=wants_size(8.0))
+_plain("Round", round_even, _ROUNDING)
+_plain("Floor", lax.floor, _ROUNDING)
+_plain("Ceil", lax.ceil, _ROUNDING)
 _plain(
     "Sigmoid",
     lax.logistic,
@@ -99,6 +113,11 @@ _plain(
     ),
 )
 _plain("Tanh", lax.tanh, _unary(wants=wants_size(1.0), gives=gives_size(0.7), saturates=True))
+
+
+@op("Sign", _unary(gives=gives_size(1.0)), types={"x": NUMBERS}, results=[NUMBERS])
+def sign(x: Array) -> Array:
+    return lax.sign(x)
 
 
 @op("ReLU", _unary(wants=wants_positive_for_a_sign, gives=gives_times(0.7), sign="non_negative"))

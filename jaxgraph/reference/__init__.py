@@ -5,6 +5,7 @@ from jaxgraph.reference import (  # noqa: F401  (importing a family registers it
     dropout,
     elementwise,
     linear,
+    logic,
     movement,
     normalization,
     pooling,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, ndtr
+from scipy.special import erf, erfc, expit, ndtr
 
 from jaxgraph.reference.axes import all_but, along, channel_axis, sum_to
 from jaxgraph.reference.registry import Array, register
@@ -74,20 +74,26 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "AbsBackward": lambda x, dy: dy * np.sign(x),
     "Clamp": lambda x, *, min, max: np.minimum(np.maximum(x, min), max),
     "ClampBackward": lambda v, dy, *, min, max: _gate(v, (min < v) & (v < max), dy),
-    "GreaterEqual": lambda a, b: a >= b,
+    "Ceil": lambda x: np.ceil(x),
+    "Floor": lambda x: np.floor(x),
     "Maximum": lambda a, b: np.maximum(a, b),
     "Minimum": lambda a, b: np.minimum(a, b),
     "ReLU": lambda x: np.maximum(x, 0),
     "ReLUBackward": lambda v, dy: _gate(v, v > 0, dy),
     "Round": lambda x: np.rint(x),
+    "Sign": lambda x: np.sign(x),
     "Select": lambda cond, a, b: np.where(cond != 0, a, b),
 }
 _ROUNDED: dict[str, Callable[..., Any]] = {
     "Add": lambda a, b: a + b,
+    "Cos": lambda x: np.cos(x),
     "Divide": lambda a, b: a / b,
     "Elu": lambda x, *, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
     "EluBackward": _elu_backward,
+    "Erf": lambda x: erf(x),
+    "Erfc": lambda x: erfc(x),
     "Exp": lambda x: np.exp(x),
+    "Expm1": lambda x: np.expm1(x),
     "GELU": _gelu,
     "GELUBackward": _gelu_backward,
     "HardSigmoid": lambda x, *, alpha, beta: np.clip(alpha * x + beta, 0, 1),
@@ -96,6 +102,7 @@ _ROUNDED: dict[str, Callable[..., Any]] = {
     "HardSwishBackward": _hard_swish_backward,
     "LeakyReLU": lambda x, *, alpha: np.where(x > 0, x, alpha * x),
     "Log": lambda x: np.log(x),
+    "Log1p": lambda x: np.log1p(x),
     "Mish": lambda x: x * np.tanh(_softplus(x)),
     "MishBackward": _mish_backward,
     "Multiply": lambda a, b: a * b,
@@ -103,6 +110,7 @@ _ROUNDED: dict[str, Callable[..., Any]] = {
     "Reciprocal": lambda x: 1 / x,
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "SigmoidBackward": _sigmoid_backward,
+    "Sin": lambda x: np.sin(x),
     "SoftPlus": lambda x, *, beta: _softplus(beta * x) / beta,
     "SoftPlusBackward": lambda x, dy, *, beta: dy * expit(beta * x),
     "Sqrt": lambda x: np.sqrt(x),

@@ -13,7 +13,10 @@ SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 88.7, 88.8, -87.0, -200.0, 3e38, 
 def wide_range():
     rng = np.random.default_rng(0)
     spread = rng.choice([-1, 1], 1 << 15) * np.exp(rng.uniform(-80, 80, 1 << 15))
-    return np.concatenate([SPECIAL, spread, rng.normal(0, 4, 1 << 15)]).astype(np.float32)
+    near_roots = [*(np.pi / 2 * rng.integers(1, 1 << 17, 1 << 12)), 16367173 * 2.0**72]
+    return np.concatenate([SPECIAL, near_roots, spread, rng.normal(0, 4, 1 << 15)]).astype(
+        np.float32
+    )
 
 
 def run(cpu, kind, **attrs):
@@ -32,7 +35,7 @@ def run(cpu, kind, **attrs):
 @needs_kernels
 @pytest.mark.parametrize("cpu", ["zen5", "zen3", "zen5 emulated"])
 @pytest.mark.parametrize(
-    "kind", ["Exp", "Log", "Tanh", "Sigmoid", "SoftPlus", "Sqrt", "Round", "Elu"]
+    "kind", ["Exp", "Log", "Tanh", "Sigmoid", "SoftPlus", "Sqrt", "Round", "Elu", "Sin", "Cos"]
 )
 def test_functions_are_right_to_a_few_units_in_the_last_place(kind, cpu):
     got, wanted = run(cpu, kind, **({"alpha": 1.0} if kind == "Elu" else {}))

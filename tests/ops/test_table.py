@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from op_table import CASES
+from op_table import CASES, OUR_OWN_KINDS
 
 from jaxgraph import compiler, frontend
 from jaxgraph.driver.check import check
@@ -23,7 +23,7 @@ def test_op_matches_reference(case):
 
 
 def test_every_kind_and_attribute_has_a_row():
-    assert len(BUILT_IN) + len(["End", "Wildcard"]) >= 88  # oneDNN has so many
+    assert len(BUILT_IN.keys() - OUR_OWN_KINDS) + len(["End", "Wildcard"]) == 88
     for kind, spec in BUILT_IN.items():
         rows = [case for case in CASES if case.kind == kind]
         assert rows, kind

@@ -10,7 +10,7 @@ from op_table import CASES, Case
 
 import jaxgraph
 from jaxgraph import reference
-from jaxgraph.graph import FpMath
+from jaxgraph.graph import DType, FpMath
 from jaxgraph.ops import OPS, Traits, flops, reduction_length, traits_of
 from jaxgraph.ops.jaxprs import jaxpr_of
 
@@ -92,8 +92,10 @@ def test_what_moves_keeps_its_values(kind):
 
 @kinds_with(lambda traits: traits.commutative or (traits.elementwise and traits.family == "binary"))
 def test_commutative_is_what_may_swap(kind):
-    (op,), (a, b) = Case(kind, "9 9").build().ops, noise((2, 9))
-    results = (reference.evaluate(op, operands) for operands in ([a, b], [b, a]))
+    dtype = "f32" if DType.f32 in OPS[kind].operands["a"] else "s32"
+    (op,), (a, b) = Case(kind, f"{dtype}:9 {dtype}:9").build().ops, noise((2, 9))
+    with np.errstate(all="ignore"):
+        results = [reference.evaluate(op, operands) for operands in ([a, b], [b, a])]
     assert traits_of(kind).commutative == np.array_equal(*results)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from op_table import OUR_OWN_KINDS
 
 from jaxgraph import reference
 from jaxgraph.compiler import compile
@@ -15,7 +16,7 @@ from jaxgraph.frontend import load
 with gzip.open(Path(__file__).with_name("onednn_vectors.jsonl.gz"), "rt") as lines:
     VECTORS = {vector["name"]: vector for vector in map(json.loads, lines)}
 ONE_OF_EACH_KIND = {name.split("-")[0]: name for name in VECTORS if "-f32-" in name}
-ONEDNN_REFUSES = {"BiasAddBackward", "GroupNormBackward", "Pow", "RMSNormBackward"}
+ONEDNN_REFUSES = {"BiasAddBackward", "Pow"}
 
 
 def unpack(name):
@@ -59,4 +60,4 @@ def test_tolerances_admit_onednn(name):
 
 
 def test_every_kind_that_onednn_runs_has_a_vector():
-    assert set(ONE_OF_EACH_KIND) == set(reference.REFERENCES) - ONEDNN_REFUSES
+    assert set(ONE_OF_EACH_KIND) == set(reference.REFERENCES) - ONEDNN_REFUSES - OUR_OWN_KINDS

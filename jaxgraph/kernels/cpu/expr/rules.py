@@ -108,6 +108,8 @@ _FLOATS: dict[str, _Lowering] = {
     "log1p": fn.log1p,
     "logistic": fn.logistic,
     "tanh": fn.tanh,
+    "sin": fn.sin,
+    "cos": fn.cos,
     "erf": fn.erf,
     "erfc": fn.erfc,
     "round_to": fn.rounded_to,
@@ -124,6 +126,8 @@ RULES: Mapping[Kind, Mapping[str, _Lowering]] = {
     "int": {
         **(_ANY | _NUMBERS | _SIGNED | _LOGIC | _BITS),
         "div": _truncated_quotient,
+        "rem": lambda x, y: x - _truncated_quotient(x, y) * y,
+        "abs": lambda x: x.k.select(x < 0, -x, x),
         "max": _intrinsic("smax"),
         "min": _intrinsic("smin"),
         "to_float": partial(IrValue.cast, instruction="sitofp", element="float"),

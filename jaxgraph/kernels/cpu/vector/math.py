@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import ml_dtypes
 
 from jaxgraph.graph import DType
-from jaxgraph.kernels.cpu.vector.ir import IrValue, Operand
+from jaxgraph.kernels.cpu.vector.ir import IrValue, Operand, Variable
 
 LOG2_E = math.log2(math.e)
 _LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
@@ -37,6 +37,13 @@ _ERFC = (
     -0.772462,
     0.107146055,
 )
+_SIN = (-1.6666654611e-1, 8.3321608736e-3, -1.9515295891e-4)  # Cephes's, up to π/4
+_COS = (1.0, -0.5, 4.166664568298827e-2, -1.388731625493765e-3, 2.443315711809948e-5)
+
+_HALF_PI = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)  # f32 parts
+_LARGE_ANGLE = 1e5  # up to here, those three parts are enough
+# The fraction of 2/π, in digits of 24 bits.
+_TWO_OVER_PI = (0xA2F983, 0x6E4E44, 0x1529FC, 0x2757D1, 0xF534DD, 0xC0DB62, 0x95993C, 0x439041)
 
 
 def fma(x: IrValue, y: Operand, z: Operand) -> IrValue:
@@ -130,6 +137,52 @@ def erfc(x: IrValue) -> IrValue:
 
 def erf(x: IrValue) -> IrValue:
     return x.k.select(absolute(x) < 0.5, x * polynomial(x * x, _ERF_SMALL), 1.0 - erfc(x))
+
+
+def sin(x: IrValue) -> IrValue:
+    return x.k.select(x.equals(0.0), x, _sine(*_split_by_half_pi(x)))  # keeps the sign of a zero
+
+
+def cos(x: IrValue) -> IrValue:
+    quarters, rest = _split_by_half_pi(x)
+    return _sine(quarters + 1, rest)
+
+
+def _sine(quarters: IrValue, rest: IrValue) -> IrValue:
+    """Of quarters · π/2 + rest."""
+    k, squared = rest.k, rest * rest
+    sine, cosine = fma(rest * squared, polynomial(squared, _SIN), rest), polynomial(squared, _COS)
+    unsigned = k.select((quarters & 1).equals(0), sine, cosine)
+    return (unsigned.bitcast(k.integers) ^ (quarters & 2) << 30).bitcast(k.floats)
+
+
+def _split_by_half_pi(x: IrValue) -> tuple[IrValue, IrValue]:
+    """x as quarters · π/2 + rest. Only the two lowest bits of the integer `quarters` count."""
+    k, shift = x.k, 1.5 * 2**23  # adding it leaves a whole number in the low bits
+    shifted, near = fma(x, 2 / math.pi, shift), x
+    for part in _HALF_PI:
+        near = fma(shifted - shift, -part, near)
+    quarters, rest = Variable(shifted), Variable(near)
+    is_large = absolute(x) > _LARGE_ANGLE
+    with k.when(k.any(is_large)):
+        whole, far = _split_large_angle(x)
+        quarters.value = k.select(is_large, whole + shift, shifted)
+        rest.value = k.select(is_large, far, near)
+    return quarters.value.bitcast(k.integers), rest.value
+
+
+def _split_large_angle(x: IrValue) -> tuple[IrValue, IrValue]:
+    """Payne and Hanek's way. In f64, x times a digit of 2/π is exact, and whole turns drop out."""
+    k, scaled = x.k, x.cast("fpext", "double")
+    quarters = fraction = k.lift(0.0, scaled.type)
+    for digit in _TWO_OVER_PI:
+        scaled = scaled * 2.0**-24
+        term = scaled * float(digit)
+        fraction = fraction + fma(k.intrinsic("roundeven", term * 0.25), -4.0, term)
+        whole = k.intrinsic("roundeven", fraction)
+        quarters, fraction = quarters + whole, fraction - whole
+    rest = fma(fraction, _HALF_PI[0], fraction * _HALF_PI[1])
+    return quarters.cast("fptrunc", "float"), rest.cast("fptrunc", "float")
 
 
 def rounded_to(x: IrValue, dtype: DType) -> IrValue:
