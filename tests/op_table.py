@@ -97,6 +97,29 @@ BEYOND_ONEDNN = [
     *(Case("Convert", f"{a}:5x19", out=b)
       for a, b in (("f32", "s32"), ("bf16", "u8"), ("s32", "s8"), ("boolean", "bf16"),
                    ("s32", "boolean"), ("boolean", "s32"), ("s32", "f32"))),
+    Case("Slice", "5x9", axes=[1], starts=[2], ends=[-1]),
+    Case("Slice", "bf16:5x9x4", axes=[-2, 0], starts=[-2, 1], ends=[-99, 99], steps=[-3, 2]),
+    Case("Slice", "s64:5x9", axes=[-1], starts=[1], ends=[4]),
+    Case("Split", "5x9", axis=-1, sizes=[2, 3, 4]), Case("Split", "s8:6x3", axis=0, sizes=[6]),
+    Case("Pad", "5x9", **pads([1, -2], [0, 3])),
+    Case("Pad", "bf16:4x3 -", pads_between=[1, 2], **pads([-1, 2], [2, -1])),
+    Case("DynamicSlice", "9x8x3 s32:- s64:1", axes=[1, 0], sizes=[3, 4]),
+    Case("DynamicUpdateSlice", "9x8x3 9x2x3 s32:-", axes=[1]),
+    Case("Gather", "11x7 s32:3x4"), Case("Gather", "bf16:3x11x7 s64:5", axis=1, mode="zero"),
+    Case("Gather", "2x3x5x6x2 s32:2x4x1 u8:2x1x3", axis=2, batch_dims=1, mode="fill",
+         from_end=False),
+    Case("Gather", "s32:11x7 s32:-"),
+    Case("Scatter", "11x7 2x4x7 s32:2x4"),
+    Case("Scatter", "bf16:5x7 bf16:9x7 s64:9", reduction="add"),
+    Case("Scatter", "2x3x5x6 2x3x4 s32:2x4 s32:2x4", axis=2, batch_dims=1, reduction="add",
+         mode="clip", from_end=False),
+    *(Case("Scatter", "6x9 6x1 s32:6x1", axis=1, batch_dims=1, reduction=how)
+      for how in ("set", "add")),
+    Case("TopK", "5x19", k=3), Case("TopK", "s32:19x5", k=19, axis=0),
+    Case("ArgMax", "15x19"), Case("ArgMax", "s8:19x15", axis=0, smallest=True),
+    Case("CumSum", "5x19"), Case("CumSum", "s32:19x5", axis=0, reverse=True),
+    *(Case(kind, operands, interleaved=interleaved) for kind in ("Rotary", "RotaryBackward")
+      for operands in ("2x5x3x8 5x1x4 5x1x4", "bf16:5x6 5x6 6") for interleaved in (False, True)),
 ]
 
 MATMUL = [

@@ -422,6 +422,70 @@ def gen_index(g, kind, x):
     return x if g.small else g.op("Add", x, index, dtype=g.dtype)
 
 
+@recipe("Slice Split", SOME_AXIS)
+def slices(g, kind, x):
+    axis = any_axis(g, x)
+    size = x.shape[axis]
+    first, last = sorted(g.randrange(size) for _ in range(2))
+    if kind == "Split":
+        return g.choice(g.multi_op(kind, x, axis=axis, sizes=[first, size - first][not first :]))
+    step = g.choice([1, 1, 1, 2, 3, -1, -2])
+    start, end = (first, last + 1) if step > 0 else (last, first - 1 - size)
+    return g.op(kind, x, axes=[axis], starts=[start], ends=[end], steps=[step])
+
+
+@recipe("Pad", SOME_AXIS)
+def pad(g, kind, x):
+    def amounts(*choices):
+        return [g.choice(choices) if n > 2 and g.chance(0.4) else 0 for n in x.shape]
+
+    attrs = {"pads_begin": amounts(-1, 1, 2, 8), "pads_end": amounts(-1, 1, 3)}
+    attrs |= {"pads_between": amounts(1, 2)} if g.chance(0.3) else {}
+    return g.op(kind, x, *[g.new([])][: g.chance()], **attrs)
+
+
+@recipe("DynamicSlice DynamicUpdateSlice", SOME_AXIS)
+def dynamic_slices(g, kind, x):
+    axes = g.sample(range(len(x.shape)), g.randint(1, min(2, len(x.shape))))
+    shape = [g.randint(1, n) if axis in axes else n for axis, n in enumerate(x.shape)]
+    starts = [g.new([], "s32") for _ in axes]
+    if kind == "DynamicSlice":
+        return g.op(kind, x, *starts, axes=axes, sizes=[shape[axis] for axis in axes])
+    return g.op(kind, x, g.operand(shape), *starts, axes=axes)
+
+
+@recipe("Gather Scatter", SOME_AXIS)
+def gather(g, kind, x):
+    axis = g.randrange(len(x.shape))
+    shared, count = g.randint(0, axis), g.randint(1, min(2, len(x.shape) - axis))
+    picks = [g.randint(1, 2 * x.shape[axis] ** g.chance()) for _ in range(g.randint(0, 1))]
+    dtype = g.choice(["s32", "s32", "s64"])
+    indices = [g.new([*x.shape[:shared], *picks], dtype) for _ in range(count)]
+    attrs = {"axis": axis, "batch_dims": shared, "from_end": g.chance()}
+    if kind == "Gather":
+        return g.op(kind, x, *indices, mode=g.choice(["clip", "zero", "fill"]), **attrs)
+    updates = g.operand([*x.shape[:axis], *picks, *x.shape[axis + count :]])
+    attrs |= {"reduction": "add" if picks else "set", "mode": g.choice(["drop", "clip"])}
+    return g.op(kind, x, updates, *indices, **attrs)
+
+
+@recipe("TopK ArgMax CumSum", SOME_AXIS)
+def along_an_axis(g, kind, x):
+    axis = any_axis(g, x)
+    if kind == "CumSum":
+        return g.op(kind, x, axis=axis, reverse=g.chance())
+    if kind == "TopK":
+        return g.multi_op(kind, x, dtypes=[g.dtype], axis=axis, k=g.randint(1, x.shape[axis]))[0]
+    return g.op(kind, g.new(x.shape), axis=axis, smallest=g.chance()).astype(g.dtype)
+
+
+@recipe("Rotary RotaryBackward", SOME_AXIS)
+def rotary(g, kind, x):
+    x = g.op("Concat", x, g.operand(x.shape), axis=-1) if x.shape[-1] % 2 else x
+    shape = [*broadcastable(g, x.shape[:-1]), x.shape[-1] // g.choice([1, 2])]
+    return g.op(kind, x, g.new(shape), g.new(shape), interleaved=g.chance())
+
+
 @recipe("attention", (3, 4), MOTIFS)
 def attention(g, _, q):
     *batch, queries, depth = q.shape

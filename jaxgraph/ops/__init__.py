@@ -4,6 +4,7 @@ from jaxgraph.ops import (  # noqa: F401
     binary,
     convolution,
     dropout,
+    indexing,
     interpolate,
     logic,
     matmul,

@@ -16,7 +16,7 @@ from jaxgraph.ops.traits import Orders, Traits, no_arithmetic
 MOVES = Traits("moves", cheap=True, flops=no_arithmetic, wants=wants_the_same, sign="kept")
 
 
-def _check_one_type(node: Op) -> None:
+def check_one_type(node: Op) -> None:
     """Narrow types convert freely, but s64 is stored as word pairs and can only be moved."""
     tensors = (*node.inputs, *node.outputs)
     if len({tensor.dtype is DType.s64 for tensor in tensors}) > 1:
@@ -36,13 +36,13 @@ def concat(*inputs: Array, axis: int, node: Op) -> Array:
         raise GraphError("the inputs must have one type")
     if len({(t.rank, t.shape[:axis], t.shape[axis + 1 :]) for t in node.inputs}) > 1:
         raise GraphError(f"the inputs' shapes may differ only along axis {axis}")
-    _check_one_type(node)
+    check_one_type(node)
     return jnp.concatenate(inputs, axis)
 
 
 @op("StaticReshape", MOVES, types={"x": ANY}, results=[ANY], widens=False)
 def reshape(x: Array, *, shape: Ints, special_zero: bool, node: Op) -> Array:
-    _check_one_type(node)
+    check_one_type(node)
     source = node.inputs[0]
     if min(shape, default=0) < -1 or shape.count(-1) > 1:
         raise GraphError(f"shape {list(shape)} may hold one -1 and no other negative size")
@@ -79,7 +79,7 @@ def _order_in_place(node: Op, result: Tensor, orders: Orders) -> Order:
     widens=False,
 )
 def transpose(x: Array, *, order: Ints, node: Op) -> Array:
-    _check_one_type(node)
+    check_one_type(node)
     rank, axes = node.inputs[0].rank, _permutation(node)
     if sorted(axes) != list(range(rank)):
         raise GraphError(f"order {list(order)} must name each of the {rank} axes once")
@@ -89,7 +89,7 @@ def transpose(x: Array, *, order: Ints, node: Op) -> Array:
 @op("Reorder", MOVES, types={"x": ANY}, results=[ANY], widens=False)
 def reorder(x: Array, *, node: Op) -> Array:
     """Only the output's strides differ, and those are the compiler's business."""
-    _check_one_type(node)
+    check_one_type(node)
     return x
 
 

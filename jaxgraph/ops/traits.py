@@ -34,6 +34,7 @@ Role = Literal[
     "gain", "shift", "mean", "variance",  # of a normalization
     "scale", "zero_point",  # of a quantization
     "seed", "probability",
+    "index",  # positions in the data
     "shape",  # sizes or axes, for which an attribute stands
 ]  # fmt: skip
 Orders = Mapping[int, Order]  # by tensor id

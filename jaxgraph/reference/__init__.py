@@ -4,6 +4,7 @@ from jaxgraph.reference import (  # noqa: F401  (importing a family registers it
     convolution,
     dropout,
     elementwise,
+    indexing,
     linear,
     logic,
     movement,

@@ -9,7 +9,7 @@ from jaxgraph.graph import DType, Op
 from jaxgraph.reference.registry import Array, register
 
 
-def _low_bits(x: Array, dtype: DType) -> Array:
+def low_bits(x: Array, dtype: DType) -> Array:
     """Of 64-bit integers: what a type of fewer bits keeps."""
     if dtype is DType.boolean:
         return x & 1
@@ -19,7 +19,7 @@ def _low_bits(x: Array, dtype: DType) -> Array:
 
 def _on_integers(function: Callable[..., Array]) -> Callable[..., Array]:
     def wrapping(*operands: Array, op: Op) -> Array:
-        return _low_bits(function(*(x.astype(np.int64) for x in operands)), op.outputs[0].dtype)
+        return low_bits(function(*(x.astype(np.int64) for x in operands)), op.outputs[0].dtype)
 
     return wrapping
 
@@ -32,7 +32,7 @@ def _convert(x: Array, *, op: Op) -> Any:
     source, target = op.inputs[0].dtype, op.outputs[0].dtype
     if not target.is_integer:
         return x != 0 if target is DType.boolean else x
-    return np.trunc(x) if source.is_float else _low_bits(x.astype(np.int64), target)
+    return np.trunc(x) if source.is_float else low_bits(x.astype(np.int64), target)
 
 
 _FORMULAS: dict[str, Callable[..., Any]] = {

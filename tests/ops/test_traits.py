@@ -15,6 +15,7 @@ from jaxgraph.ops import OPS, Traits, flops, reduction_length, traits_of
 from jaxgraph.ops.jaxprs import jaxpr_of
 
 PRODUCTS = {"dot_general", "conv_general_dilated"}
+REDUCING = ("reduce", "scatter", "cum", "top_k", "arg")
 KINDS = sorted({case.kind for case in CASES})
 
 
@@ -38,7 +39,7 @@ def equations(op):
 
 
 def reduces(primitive):
-    return primitive != "reduce_precision" and primitive.startswith(("reduce", "scatter", "cum"))
+    return primitive != "reduce_precision" and primitive.startswith(REDUCING)
 
 
 def evaluate(op, draw):

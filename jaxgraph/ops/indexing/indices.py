@@ -1,0 +1,37 @@
+"""What all ops that take indices share."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jax import Array, lax
+
+from jaxgraph.graph import DType, GraphError, Tensor
+from jaxgraph.ops.attributes import resolve_axis
+from jaxgraph.ops.numerics import select
+from jaxgraph.ops.registry import INTEGERS, DTypes
+
+INDEX_TYPES: DTypes = (*INTEGERS, DType.s64)
+
+
+def as_s32(index: Array, tensor: Tensor) -> Array:
+    """An s64 index that s32 cannot hold stays out of range, on its own side."""
+    if tensor.dtype is not DType.s64:
+        return lax.convert_element_type(index, np.int32)
+    words = lax.bitcast_convert_type(index, np.int32)
+    low, high = (lax.index_in_dim(words, n, -1, keepdims=False) for n in (0, 1))
+    limits = np.iinfo(np.int32)
+    beyond = select(high < 0, lax.full_like(low, limits.min), limits.max)
+    return select(high == -lax.convert_element_type(low < 0, np.int32), low, beyond)
+
+
+def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
+    resolved = [resolve_axis(axis, rank) for axis in axes]
+    if len(set(resolved)) < len(resolved):
+        raise GraphError(f"axes {list(axes)} names an axis twice")
+    return resolved
+
+
+def expect_entries(count: int, **lists: Sequence[object]) -> None:
+    for name, entries in lists.items():
+        if len(entries) != count:
+            raise GraphError(f"{name} needs one entry for each of {count} axes, not {len(entries)}")
