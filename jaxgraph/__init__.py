@@ -18,7 +18,9 @@ _HOMES = {
     "check": "driver.check",
     "compile": "compiler",
     "explain": "report.explain.api",
+    "from_jax": "frontend.jax_import.entry",
     "implementation": "frontend.rules",
+    "jit": "compiler.jit",
     "load": "frontend",
     "op": "frontend.custom_ops",
     "rewrite": "frontend.rules",
@@ -32,12 +34,14 @@ if TYPE_CHECKING:
     from jaxgraph.compiler import Program as Program
     from jaxgraph.compiler import compile as compile
     from jaxgraph.compiler import to_jax as to_jax
+    from jaxgraph.compiler.jit import jit as jit
     from jaxgraph.driver.bench.runner import bench as bench
     from jaxgraph.driver.check import check as check
     from jaxgraph.driver.fill import sample_inputs as sample_inputs
     from jaxgraph.frontend import Builder as Builder
     from jaxgraph.frontend import load as load
     from jaxgraph.frontend.custom_ops import op as op
+    from jaxgraph.frontend.jax_import.entry import from_jax as from_jax
     from jaxgraph.frontend.patterns import Pat as Pat
     from jaxgraph.frontend.rules import implementation as implementation
     from jaxgraph.frontend.rules import rewrite as rewrite

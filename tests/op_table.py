@@ -82,6 +82,9 @@ BINARY = [
 COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater")
 ON_INDICES = ("WrappingAdd", "WrappingSubtract", "WrappingMultiply", "Quotient", "Remainder")
 BEYOND_ONEDNN = [
+    Case("Broadcast", "3x1", shape=[2, 3, 4]), Case("Broadcast", "s64:1", shape=[5]),
+    Case("Constant", "", value="0.1", shape=[2, 3]), Case("Constant", "", out="s32", value="-7"),
+    Case("Constant", "", out="boolean", value="1"), Case("Constant", "", out="s64", value="-9"),
     *(Case(kind, "5x19")
       for kind in ("Sin", "Cos", "Erf", "Erfc", "Log1p", "Expm1", "Floor", "Ceil", "Sign",
                    "IsFinite")),
@@ -171,7 +174,7 @@ POOLING = [
     Case("MaxPool", "2x3x7x8", **POOL), Case("MaxPool", "2x3x8x8", rounding_type="ceil", **POOL),
     Case("MaxPool", "bf16:2x9x3", kernel=[3], dilations=[2], auto_pad="SAME_LOWER"),
     Case("MaxPool", "1x7x4x3x2", kernel=[6, 2, 3], **pads([1, 0, 0], [0, 1, 0])),
-    Case("MaxPool", "0x5x2", kernel=[2]),
+    Case("MaxPool", "0x5x2", kernel=[2]), Case("MaxPool", "2x5x2", kernel=[2], keep_minus_inf=True),
     Case("MaxPoolBackward", "2x3x7x8 2x3x4x4", **POOL),
     Case("MaxPoolBackward", "2x3x8x8 2x3x5x5", **POOL),  # the forward op rounded up
     Case("MaxPoolBackward", "2x9x3 2x9x3", kernel=[3], dilations=[2], auto_pad="SAME_UPPER"),

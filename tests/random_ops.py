@@ -416,6 +416,17 @@ def permute(g, kind, x):
     return g.builder.reorder(x, order) if kind == "Reorder" else x.transpose(*order)
 
 
+@recipe("Broadcast")
+def broadcast(g, kind, x):
+    return g.op(kind, x, shape=[g.randint(1, 3), *x.shape])
+
+
+@recipe("Constant")
+def constant(g, kind, x):
+    number = g.op(kind, dtype=x.dtype, value=g.choice(["0.5", "-3"]), shape=x.shape[-1:])
+    return g.op("Multiply", x, number)
+
+
 @recipe("GenIndex", SOME_AXIS)
 def gen_index(g, kind, x):
     index = g.op(kind, x, axis=any_axis(g, x))

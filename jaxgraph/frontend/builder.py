@@ -22,6 +22,7 @@ from jaxgraph.graph import (
     dense_strides,
     serialize,
 )
+from jaxgraph.graph.dtypes import FILE_TYPES
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.limits import check_size
 from jaxgraph.graph.model import Property
@@ -251,8 +252,8 @@ def _window_defaults(op: Op) -> dict[str, Any]:
 
 
 def _dtype(name: str) -> DType:
-    if name not in tuple(DType):
-        raise GraphError(f"unknown data type {name!r}", hint=f"use one of {', '.join(DType)}")
+    if name not in FILE_TYPES:
+        raise GraphError(f"unknown data type {name!r}", hint=f"use one of {', '.join(FILE_TYPES)}")
     return DType(name)
 
 

@@ -88,6 +88,8 @@ def checked_shape(shape: Sequence[int]) -> Shape:
 
 def _fitted_attrs(op: Op, fit_scales: bool) -> dict[str, Any]:
     """The attributes whose length or value follows from the first input's shape."""
+    if not op.inputs:
+        return dict(op.attrs)
     attrs, x, traits = dict(op.attrs), op.inputs[0], traits_of(op)
     if "auto_pad" in attrs:
         for name, neutral in _NEUTRAL_ENTRY.items():

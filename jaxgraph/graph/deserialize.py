@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from jaxgraph.graph.dtypes import DType
+from jaxgraph.graph.dtypes import FILE_TYPES, DType
 from jaxgraph.graph.errors import GraphError, blame, suggest
 from jaxgraph.graph.files import read_bytes
 from jaxgraph.graph.limits import (
@@ -165,7 +165,7 @@ def _attribute(name: str, entry: Any) -> Any:
 def _tensor(entry: Any) -> Tensor:
     tensor_id = _id(entry)
     try:
-        dtype = DType(_choice(entry, "dtype", tuple(DType)))
+        dtype = DType(_choice(entry, "dtype", FILE_TYPES))
         shape = _integers(entry, "shape")
         strides = _integers(entry, "stride", list(UNKNOWN))
         layout = _choice(entry, "layout_type", ("strided", "any", "opaque", "undef"), "strided")

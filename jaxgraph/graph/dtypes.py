@@ -1,4 +1,4 @@
-"""Element types, under oneDNN's names."""
+"""Element types, under oneDNN's names, and those that only a JAX function brings."""
 
 from enum import StrEnum
 from typing import Any
@@ -20,6 +20,18 @@ class DType(StrEnum):
     s4 = "s4"
     u4 = "u4"
     boolean = "boolean"
+    # No file holds these, and only XLA computes on them.
+    f64 = "f64"
+    c64 = "c64"
+    c128 = "c128"
+    s16 = "s16"
+    u16 = "u16"
+    u32 = "u32"
+    u64 = "u64"
+
+    @property
+    def is_foreign(self) -> bool:
+        return self in _FOREIGN
 
     @property
     def numpy(self) -> np.dtype[Any]:
@@ -38,6 +50,15 @@ class DType(StrEnum):
         return self.startswith(("s", "u"))
 
 
+_FOREIGN: dict[DType, np.dtype[Any]] = {
+    DType.f64: np.dtype(np.float64),
+    DType.c64: np.dtype(np.complex64),
+    DType.c128: np.dtype(np.complex128),
+    DType.s16: np.dtype(np.int16),
+    DType.u16: np.dtype(np.uint16),
+    DType.u32: np.dtype(np.uint32),
+    DType.u64: np.dtype(np.uint64),
+}
 _NUMPY: dict[DType, np.dtype[Any]] = {
     DType.f32: np.dtype(np.float32),
     DType.bf16: np.dtype(ml_dtypes.bfloat16),
@@ -51,4 +72,7 @@ _NUMPY: dict[DType, np.dtype[Any]] = {
     DType.s4: np.dtype(ml_dtypes.int4),
     DType.u4: np.dtype(ml_dtypes.uint4),
     DType.boolean: np.dtype(np.bool_),
+    **_FOREIGN,
 }
+FILE_TYPES = tuple(dtype for dtype in DType if not dtype.is_foreign)
+BY_NUMPY = {dtype.numpy: dtype for dtype in DType}

@@ -109,6 +109,7 @@ class Origin:
     kind: str
     name: str
     passes: tuple[str, ...] = ()  # those that have replaced it since, in order
+    location: str = ""
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,7 @@ class Op:
     attrs: Mapping[str, Any] = field(default_factory=dict, hash=False)
     name: str = ""
     origins: tuple[Origin, ...] = field(default=(), compare=False)  # set by passes; never saved
+    location: str = field(default="", compare=False)  # FILE:LINE in a JAX function; never saved
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "attrs", _FrozenDict(self.attrs))
@@ -129,7 +131,7 @@ class Op:
     @property
     def stands_for(self) -> tuple[Origin, ...]:
         """The author's ops whose work this one does. The first is the one whose place it has."""
-        return self.origins or (Origin(self.id, self.kind, self.name),)
+        return self.origins or (Origin(self.id, self.kind, self.name, location=self.location),)
 
 
 @dataclass(frozen=True)

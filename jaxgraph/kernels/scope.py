@@ -6,6 +6,7 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
 from jaxgraph.graph import DType, Graph, Op, Order, Tensor, dense_strides
+from jaxgraph.ops import traits_of
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ class Scope:
 
     def is_free(self, op: Op) -> bool:
         return op.id in self.op_ids and op.id not in self.taken
+
+    def is_generated(self, tensor: Tensor, depth: int = 8) -> bool:
+        """Whether a few cheap ops make it from no input, as they do a number or an index."""
+        op = self.graph.producers.get(tensor.id)
+        if op is None or not depth or not traits_of(op).cheap:
+            return False
+        return all(self.is_generated(operand, depth - 1) for operand in op.inputs)
 
     def is_needed(self, op: Op) -> bool:
         """Whether anything reads a result of `op` from memory."""

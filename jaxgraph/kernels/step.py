@@ -1,7 +1,7 @@
 """The unit of a plan: some ops, and the JAX function that computes them."""
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -47,8 +47,17 @@ class Step:
     key: str
     impl: str = "xla"
     code: GeneratedCode | None = None  # the generated kernel, if it is one
+    inner: tuple["Step", ...] = ()  # those of a loop's or a branch's bodies
 
     @property
     def scope(self) -> str:
         """The name under which the step shows in the HLO."""
         return f"ops_{'_'.join(str(op.id) for op in self.ops)}.{self.impl}"
+
+
+def generated_code(steps: Iterable[Step]) -> set[GeneratedCode]:
+    """The kernels that these steps run, in their bodies too."""
+    codes: set[GeneratedCode] = set()
+    for step in steps:
+        codes |= {step.code} if step.code else generated_code(step.inner)
+    return codes

@@ -2,6 +2,7 @@
 
 from jaxgraph.ops import (  # noqa: F401
     binary,
+    constants,
     convolution,
     dropout,
     indexing,

@@ -6,7 +6,7 @@ import numbers
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, cast, get_args, get_origin
 
 import jax
 import numpy as np
@@ -24,6 +24,7 @@ _DESCRIPTIONS: dict[Any, str] = {
     str: "a string",
     Ints: "a list of integers",
     Floats: "a list of numbers",
+    object: "anything",  # code, which no file holds
 }
 
 
@@ -48,6 +49,8 @@ class Attribute:
         try:
             if self.choices:
                 return self.choices[self.choices.index(value)]
+            if self.type is object:
+                return cast(Attr, value)
             if self.type not in (Ints, Floats):
                 return _scalar(self.type, value)
             if not isinstance(value, list | tuple | range | np.ndarray):

@@ -28,6 +28,7 @@ _POOL = WINDOW_ATTRS | {"kernel": Attribute(Ints, required=True)}
 _MAX = _POOL | {"dilations": Attribute(Ints, ())}
 _AVERAGE = _POOL | {"exclude_pad": Attribute(bool, required=True)}
 _ROUNDING = {"rounding_type": Attribute(Literal["floor", "ceil"], "floor")}
+_MINUS_INF = {"keep_minus_inf": Attribute(bool)}  # oneDNN lacks it, so it has no default to save
 
 
 def _reduce_windows(
@@ -84,11 +85,16 @@ _pooling = functools.partial(
 _gradient = functools.partial(Traits, "reduces", "pooling", batched=first_two_inputs, terms=_taps)
 
 
-@op("MaxPool", _pooling(terms=lambda node: 1), attrs=_MAX | _ROUNDING)
+def least_maximum(node: Op) -> float:
+    """Where a MaxPool starts from: oneDNN from the lowest finite value, and JAX from -inf."""
+    lowest = float(ml_dtypes.finfo(node.outputs[0].dtype.numpy).min)
+    return -math.inf if node.attrs.get("keep_minus_inf") else lowest
+
+
+@op("MaxPool", _pooling(terms=lambda node: 1), attrs=_MAX | _ROUNDING | _MINUS_INF)
 def max_pool(x: Array, *, node: Op) -> Array:
     y = _maximum_or_minus_inf(x, node)
-    lowest = float(ml_dtypes.finfo(node.outputs[0].dtype.numpy).min)  # where oneDNN starts from
-    return select(y == -np.inf, lowest, y)
+    return select(y == -np.inf, least_maximum(node), y)
 
 
 @op("MaxPoolBackward", _gradient(gradient_of="MaxPool", roles=["data", "gradient"]), attrs=_MAX)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxgraph.graph import Attr, DType, FpMath, GraphError, Op, Tensor
+from jaxgraph.graph.dtypes import FILE_TYPES
 from jaxgraph.graph.errors import suggest
 from jaxgraph.ops.attributes import Attribute
 from jaxgraph.ops.numerics import isolate_high_rank, narrow, widen
@@ -20,11 +21,11 @@ from jaxgraph.ops.traits import Role, Traits
 Function = TypeVar("Function", bound=Callable[..., Any])
 DTypes = Collection[DType]
 
-FLOATS: DTypes = tuple(dtype for dtype in DType if dtype.is_float)
-NUMBERS: DTypes = tuple(dtype for dtype in DType if dtype not in (DType.s64, DType.boolean))
+FLOATS: DTypes = tuple(dtype for dtype in FILE_TYPES if dtype.is_float)
+NUMBERS: DTypes = tuple(dtype for dtype in FILE_TYPES if dtype not in (DType.s64, DType.boolean))
 INTEGERS: DTypes = tuple(dtype for dtype in NUMBERS if dtype.is_integer)
 VALUES: DTypes = (*NUMBERS, DType.boolean)  # all that can be computed on
-ANY: DTypes = tuple(DType)
+ANY: DTypes = FILE_TYPES
 INDICES: DTypes = (DType.s32, DType.s64)
 
 _CONTEXT = ("node", "fpmath")  # keyword parameters that are not attributes

@@ -86,6 +86,7 @@ class Traits:
     commutative: bool = False
     permutes: bool = False  # whether it moves elements out of their row-major order
     cheap: bool = False  # so that each of several readers may repeat it
+    has_effects: bool = False  # so that it runs in every call, even on constants
 
     # The memory order that suits a result, given those of the tensors before it.
     order: Callable[[Op, Tensor, Orders], Order] = like_an_operand

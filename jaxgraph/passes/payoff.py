@@ -83,7 +83,7 @@ def _is_anchor(op: Op) -> bool:
 
 def _widens(op: Op) -> bool:
     """Such an op, Dequantize for one, belongs in its reader's kernel, which loads fewer bytes."""
-    return op.outputs[0].dtype.bits > op.inputs[0].dtype.bits
+    return any(op.outputs[0].dtype.bits > first.dtype.bits for first in op.inputs[:1])
 
 
 def _folded_whole(graph: Graph, constants: Collection[int]) -> set[int]:

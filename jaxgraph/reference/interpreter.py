@@ -96,12 +96,15 @@ def blocks(operands: Sequence[Array], *results: Array) -> Iterator[tuple[Array, 
 
 
 def _widen(x: Array) -> Array:
-    return x if x.dtype == np.int64 else x.astype(np.float64, copy=False)
+    is_wide = x.dtype.kind == "c" or (x.dtype.kind in "iu" and x.dtype.itemsize == 8)
+    return x if is_wide else x.astype(np.float64, copy=False)
 
 
-def _holder(dtype: DType) -> type[np.floating[Any]]:
+def _holder(dtype: DType) -> np.dtype[Any]:
     """The type in which oneDNN would hold a result before it stores it as `dtype`."""
-    return np.float64 if dtype in (DType.s32, DType.s64) else np.float32
+    if dtype.is_foreign:
+        return dtype.numpy
+    return np.dtype(np.float64 if dtype in (DType.s32, DType.s64) else np.float32)
 
 
 def _in_blocks(reference: Reference, op: Op, operands: Sequence[Array]) -> Array:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxgraph.graph import Op
 from jaxgraph.reference.axes import along
 from jaxgraph.reference.registry import Array, register
 
@@ -30,3 +31,15 @@ def reorder(x: Array) -> Array:
 @register("GenIndex", exact=True)
 def gen_index(x: Array, *, axis: int) -> Array:
     return np.broadcast_to(along(np.arange(x.shape[axis], dtype=np.int32), axis, x.ndim), x.shape)
+
+
+@register("Broadcast", exact=True)
+def broadcast(x: Array, *, shape: tuple[int, ...]) -> Array:
+    return np.broadcast_to(x, shape)
+
+
+@register("Constant", exact=True)
+def constant(*, value: str, shape: tuple[int, ...], op: Op) -> Array:
+    dtype = op.outputs[0].dtype
+    number = int(value) if dtype.is_integer else complex(value)
+    return np.broadcast_to(np.array(number.real if dtype.is_float else number, dtype.numpy), shape)

@@ -38,6 +38,7 @@ def _divisor(windows: Windows, exclude_pad: bool) -> Array | int:
 def max_pool(x: Array, *, op: Op, data_format: str) -> Array:
     windows = _windows(op, x.shape, op.outputs[0].shape)
     lowest = float(ml_dtypes.finfo(op.outputs[0].dtype.numpy).min)
+    lowest = -np.inf if op.attrs.get("keep_minus_inf") else lowest
     padded = windows.pad(to_channels_last(x, data_format), lowest)
     return from_channels_last(_pool(windows, padded, np.maximum, lowest), data_format)
 

@@ -17,7 +17,7 @@ from jaxgraph.compiler import aligned_empty, buffers, hlo
 from jaxgraph.compiler.partitions import workspace
 from jaxgraph.driver.timing import Budget, measure
 from jaxgraph.driver.timing.rounds import page_fault_notes
-from jaxgraph.graph import DType
+from jaxgraph.graph.dtypes import FILE_TYPES
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.target.host import host
 
@@ -106,7 +106,7 @@ def test_bind_keeps_the_declared_memory_order_and_its_buffers():
     assert_close(bound.outputs()[y.id], np.abs(values))
 
 
-@pytest.mark.parametrize("dtype", list(DType))
+@pytest.mark.parametrize("dtype", FILE_TYPES)
 def test_the_next_bound_call_writes_over_poison(dtype):
     b = Builder(dtype)
     x = b.input("x", [4, 6], order=[1, 0])

@@ -19,7 +19,7 @@ import jaxgraph
 from jaxgraph import Builder, Pat
 from jaxgraph.compiler import private_jax, traces
 from jaxgraph.frontend.plugins import Plugin
-from jaxgraph.graph import DType
+from jaxgraph.graph.dtypes import FILE_TYPES
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 IN_CHILD = """
@@ -165,7 +165,7 @@ def test_programs_with_all_their_extensions_run_in_a_new_process(own_ops, tmp_pa
         assert_dense(y, x)
 
 
-@pytest.mark.parametrize("dtype", list(DType))
+@pytest.mark.parametrize("dtype", FILE_TYPES)
 def test_a_copy_has_the_constants_of_every_type(dtype):
     b = Builder(dtype)
     y = b.reorder(b.constant("c", [2, 3]), [1, 0])

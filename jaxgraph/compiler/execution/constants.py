@@ -12,8 +12,9 @@ from jaxgraph.compiler.devices import Device, find_device
 from jaxgraph.compiler.planning.plan import Plan
 from jaxgraph.compiler.planning.tracing import needed, trace
 from jaxgraph.compiler.xla import XLA_OPTIONS
-from jaxgraph.graph import Tensor
+from jaxgraph.graph import Order, Tensor
 from jaxgraph.kernels.orders import to_physical
+from jaxgraph.kernels.step import Step, generated_code
 
 
 class Constants:
@@ -41,22 +42,30 @@ class Constants:
         }
         values = {i: array for i, array in found.items() if array is not None}
         if missing := [t for t in read.values() if t.id not in values]:
-            for tensor, array in zip(missing, self._fold(plan, missing, disk), strict=True):
+            arrays = self.fold(plan.folded, plan.orders, missing, disk)
+            for tensor, array in zip(missing, arrays, strict=True):
                 values[tensor.id] = self._derived[keys[tensor.id]] = array
         return values
 
-    def _fold(self, plan: Plan, wanted: Sequence[Tensor], disk: DiskCache) -> list[jax.Array]:
-        steps = needed(plan.folded, (t.id for t in wanted))
+    def fold(
+        self,
+        folded_steps: Sequence[Step],
+        orders: Mapping[int, Order],
+        wanted: Sequence[Tensor],
+        disk: DiskCache,
+    ) -> list[jax.Array]:
+        """Compute the wanted results of these steps, in memory order."""
+        steps = needed(folded_steps, (t.id for t in wanted))
         read = (*wanted, *(t for step in steps for t in step.inputs))
         sources = list({t.id: t for t in read if t.id in self.given}.values())
 
         def fold(*arrays: jax.Array) -> list[jax.Array]:
             values = {t.id: array for t, array in zip(sources, arrays, strict=True)}
             trace(steps, values)
-            return [to_physical(values[t.id], plan.orders[t.id]) for t in wanted]
+            return [to_physical(values[t.id], orders[t.id]) for t in wanted]
 
         # A generated kernel packs for ops that were placed on the CPU, and runs only there.
-        stays = self._device.platform == "cpu" or not any(step.code for step in steps)
+        stays = self._device.platform == "cpu" or not generated_code(steps)
         device = self._device if stays else find_device("cpu")
         arrays = jax.device_put([self.given[t.id] for t in sources], device)
         lowered, options = jax.jit(fold).lower(*arrays), XLA_OPTIONS.get(device.platform)

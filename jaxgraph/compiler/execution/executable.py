@@ -21,6 +21,7 @@ from jaxgraph.compiler.partitions.transfers import Copies, find_transfers, moved
 from jaxgraph.compiler.planning.extensions import optimized
 from jaxgraph.compiler.planning.plan import make_plan
 from jaxgraph.graph import DType, Graph
+from jaxgraph.kernels.step import generated_code
 from jaxgraph.ops import storage
 
 _CODE_BYTES_PER_STEP = 256 << 10  # an estimate, for the cache's bound
@@ -36,7 +37,7 @@ class Executable:
         self.graph, self.device = graph, find_device(options.engine)
         self.plan = make_plan(graph, constants.given, options, declared)
         self.partitions = make_partitions(self.plan, options)
-        codes = {step.code for step in (*self.plan.folded, *self.plan.steps) if step.code}
+        codes = generated_code([*self.plan.folded, *self.plan.steps])
         cache = partial(artefacts.object_code, disk)
         shared_ms = sum(code.compile_ms for code in codes if not code.load(cache))
         self.constants = constants.resolve(self.plan, disk)
@@ -51,7 +52,7 @@ class Executable:
         ]
         self.transfers = find_transfers(self.partitions)
         self.placed = any(partition.device != self.device for partition in self.partitions)
-        self._generated = any(step.code for step in self.plan.steps)
+        self._generated = bool(generated_code(self.plan.steps))
         self._output_ids = [t.id for t in graph.outputs]
         self._wide = [t for t in graph.outputs if t.dtype == DType.s64]
         self._schedule: list[PartitionCall] = []  # of a plain call

@@ -1,13 +1,14 @@
 """Choose an implementation for every op, at one set of shapes."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from jaxgraph.compiler.cache import artefacts
 from jaxgraph.compiler.cache.disk import NO_CACHE
 from jaxgraph.compiler.devices import Device, find_device
 from jaxgraph.compiler.options import Options
-from jaxgraph.compiler.planning.extensions import implemented
+from jaxgraph.compiler.planning.bodies import PlannedBody, control_flow_step
+from jaxgraph.compiler.planning.extensions import implemented, optimized
 from jaxgraph.compiler.planning.layout import memory_orders
 from jaxgraph.compiler.planning.tracing import needed
 from jaxgraph.compiler.planning.xla_steps import xla_steps
@@ -15,8 +16,9 @@ from jaxgraph.graph import Graph, Op, Order
 from jaxgraph.kernels.backends import backend_for, is_gpu
 from jaxgraph.kernels.candidate import Choice
 from jaxgraph.kernels.planner import Problem, Selection
-from jaxgraph.kernels.step import Step
+from jaxgraph.kernels.step import Step, generated_code
 from jaxgraph.ops import traits_of
+from jaxgraph.ops.opaque import Body, equation_of
 from jaxgraph.passes.folding import Folding, fold_constants
 
 
@@ -36,13 +38,38 @@ def make_plan(graph: Graph, constants: Collection[int], options: Options, declar
     engines = {name: find_device(name) for name in {options.engine, *options.place.values()}}
     devices = {op.id: engines[options.place.get(op.id, options.engine)] for op in graph.ops}
     claimed = implemented(graph, options)
-    chosen = _select(graph, fold_constants(graph.ops, constants), options, orders, devices, claimed)
-    steps = needed(_in_order(graph, [*claimed, *chosen.steps]), (t.id for t in graph.outputs))
-    folding = fold_constants(steps, constants, kept_live=graph.outputs)
+    effects = [op.outputs[-1] for op in graph.ops if traits_of(op).has_effects]
+    folded_ops = fold_constants(graph.ops, constants, kept_live=effects)
+    chosen = _select(graph, folded_ops, options, orders, devices, claimed)
+    loops = _control_flow([op for op in graph.ops if op.id not in chosen.covered], options)
+    ordered = _in_order(graph, [*claimed, *chosen.steps, *loops])
+    steps = needed(ordered, (t.id for t in graph.outputs))
+    folding = fold_constants(steps, constants, kept_live=[*graph.outputs, *effects])
     orders |= chosen.orders
     return Plan(
         graph, folding.folded, folding.live, orders, devices, chosen.choices, chosen.declined
     )
+
+
+def plan_body(body: Body, invariants: int, options: Options) -> PlannedBody:
+    """So many of its first arguments stay the same from call to call."""
+    constants = {*body.graph.values, *(t.id for t in body.graph.inputs[:invariants])}
+    graph, options = optimized(body.graph, constants, options)
+    plan = make_plan(graph, constants, options, declared=False)
+    return PlannedBody(body, plan.folded, plan.steps, plan.orders)
+
+
+def _control_flow(ops: Sequence[Op], options: Options) -> Iterator[Step]:
+    """A step for each loop or branch whose bodies gain a kernel. The rest stay as JAX has them."""
+    for op in ops:
+        if (equation := equation_of(op)) and equation.bodies:
+            engine = options.place.get(op.id, options.engine)
+            inner = replace(options, engine=engine, policy="fusion", cuts=(), place={})
+            pairs = zip(equation.bodies, equation.invariants, strict=True)
+            bodies = [plan_body(body, len(invariants), inner) for body, invariants in pairs]
+            step = control_flow_step(op, equation, bodies)
+            if generated_code([step]) or options.extensions:
+                yield step
 
 
 def _select(

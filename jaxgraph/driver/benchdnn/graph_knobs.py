@@ -6,6 +6,7 @@ from typing import cast, get_args
 from jaxgraph.driver import values
 from jaxgraph.frontend.overrides import ShapeSpec
 from jaxgraph.graph import DType, FpMath, GraphError, Order
+from jaxgraph.graph.dtypes import FILE_TYPES
 from jaxgraph.graph.model import Property
 
 
@@ -23,7 +24,7 @@ def parse_op_kinds(text: str) -> dict[int, str]:
 
 def parse_dtypes(text: str) -> DType | dict[int, DType]:
     if ":" in text:
-        return values.parse_by_id(text, lambda name: DType(values.choice(name, list(DType))))
+        return values.parse_by_id(text, lambda name: DType(values.choice(name, FILE_TYPES)))
     name = values.choice(text, ("f32", "bf16", "f16", "undef"))
     return {} if name == "undef" else DType(name)
 

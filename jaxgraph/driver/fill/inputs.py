@@ -58,6 +58,8 @@ def _special_operands(
     graph: Graph, op: Op, values: InputArrays, rng: np.random.Generator
 ) -> Iterator[tuple[Tensor, Array]]:
     """Operands of `op` for which plain noise will not do."""
+    if not op.inputs:
+        return
     traits, first = traits_of(op), op.inputs[0]
     for position, tensor in enumerate(op.inputs):
         match traits.role(position):

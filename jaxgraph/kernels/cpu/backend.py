@@ -128,7 +128,8 @@ def _families(scope: CpuScope, op: Op) -> Sequence[_Matcher]:
 
 def _is_large_reduction(scope: CpuScope, op: Op) -> bool:
     """A user's op need not declare that it reduces, so its jaxpr has the last word."""
-    if not traits_of(op).may_reduce or max(t.size for t in op.inputs) < scope.costs.least_reduction:
+    largest = max((t.size for t in op.inputs), default=0)
+    if not traits_of(op).may_reduce or largest < scope.costs.least_reduction:
         return False
     return any(each.primitive.name in REDUCING_PRIMITIVES for each in scope.jaxpr(op).eqns)
 

@@ -57,7 +57,7 @@ class Region:
         A tensor smaller than `size` is broadcast, so computing it in place would repeat work.
         """
         scope, op = self.scope, self.scope.graph.producers.get(tensor.id)
-        folded = tensor.id in scope.constants and not weights
+        folded = tensor.id in scope.constants and not weights and not scope.is_generated(tensor)
         if op is None or folded or tensor.id in scope.barriers or not scope.is_free(op):
             return scope.load(tensor)
         alone = len(scope.graph.consumers[tensor.id]) == 1

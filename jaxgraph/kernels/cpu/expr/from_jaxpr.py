@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxgraph.graph import DType, Shape
+from jaxgraph.graph.dtypes import FILE_TYPES
 from jaxgraph.kernels.candidate import Declined
 from jaxgraph.kernels.cpu.expr.nodes import Expr, Kind, Payload, kind_of, node, placeholder, table
 from jaxgraph.kernels.cpu.expr.reduction import REDUCING_PRIMITIVES, Reduction
@@ -15,7 +16,7 @@ from jaxgraph.kernels.cpu.expr.view import View
 from jaxgraph.ops import numerics
 from jaxgraph.ops.jaxprs import evaluate, inner_jaxpr, is_call
 
-_DTYPES = {dtype.numpy: dtype for dtype in DType if dtype != DType.s64}
+_DTYPES = {dtype.numpy: dtype for dtype in FILE_TYPES if dtype != DType.s64}
 _IDENTITIES = {"copy", "copy_p", "stop_gradient", "optimization_barrier"}
 # These functions are written around XLA's rewrites, which generated code does not have.
 _PLAIN_FORMS: Mapping[str, Callable[..., Expr]] = {
@@ -86,6 +87,8 @@ def _apply(name: str, args: Sequence[Expr], params: Mapping[str, Any], result: A
     if name == "iota":
         index = _iota(shape, params["dimension"], "uint" if kind == "uint" else "int")
         return converted(index, DType.f32) if kind == "float" else index
+    if not args:
+        raise Declined(f"the primitive {name} has no vector form")
     x = args[0]
     match name:
         case "broadcast_in_dim":

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-import ml_dtypes
 import numpy as np
 
 from jaxgraph.graph import DType, Op, Order, Shape, Tensor
@@ -20,6 +19,7 @@ from jaxgraph.kernels.cpu.region import Region
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops.interpolate import sources_along
+from jaxgraph.ops.pooling import least_maximum
 
 _PLANAR = 0, 4, 1, 2, 3  # the memory order of pixels with the channels outermost
 _CHEAP_NODES = 6  # an input that takes more is not computed again for each tap
@@ -29,7 +29,7 @@ def max_pool(scope: CpuScope, op: Op) -> Iterator[Candidate]:
     _require_image(scope, op)
     taps = _window_taps(op, op.inputs[0], op.outputs[0])
     region, source = _read(scope, op, op.inputs[0], taps)
-    lowest = float(ml_dtypes.finfo(op.outputs[0].dtype.numpy).min)
+    lowest = least_maximum(op)
     return _candidates(
         region, op, [source], taps, folds.MAXIMUM, lambda x: x.apply("at_least", lowest)
     )

@@ -1,0 +1,120 @@
+"""Elementwise arithmetic on floats."""
+
+import math
+from collections.abc import Sequence
+
+from jaxgraph.frontend.jax_import.rules.registry import FLOATS, Site, float_rule, rule
+from jaxgraph.graph import DType, Shape, Tensor
+
+_SAME_MEANING = {
+    "abs": "Abs",
+    "add": "Add",
+    "add_any": "Add",
+    "div": "Divide",
+    "exp": "Exp",
+    "log": "Log",
+    "logistic": "Sigmoid",
+    "min": "Minimum",
+    "sqrt": "Sqrt",
+    "square": "Square",
+    "sub": "Subtract",
+    "tanh": "Tanh",
+}
+
+
+def _as_kind(primitive: str, kind: str) -> None:
+    float_rule(primitive)(lambda site, *xs: site.emit.elementwise(kind, *xs, dtype=site.dtype))
+
+
+for _primitive, _kind in _SAME_MEANING.items():
+    _as_kind(_primitive, _kind)
+
+
+def _other_than(site: Site, number: float, a: Tensor, b: Tensor) -> Tensor | None:
+    """One operand, at the result's shape, if the other is this number."""
+    for x, other in ((a, b), (b, a)):
+        if site.emit.number(other) == number and x.dtype == site.dtype:
+            return site.emit.broadcast(x, site.shape)
+    return None
+
+
+@float_rule("mul")
+def multiply(site: Site, a: Tensor, b: Tensor) -> Tensor:
+    return _other_than(site, 1, a, b) or site.emit.elementwise("Multiply", a, b, dtype=site.dtype)
+
+
+@float_rule("max")
+def maximum(site: Site, a: Tensor, b: Tensor) -> Tensor:
+    if x := _other_than(site, 0, a, b):
+        return site.emit.elementwise("ReLU", x)
+    return _other_than(site, -math.inf, a, b) or site.emit.elementwise("Maximum", a, b)
+
+
+@float_rule("neg")
+def negate(site: Site, x: Tensor) -> Tensor:
+    return site.emit.elementwise("Multiply", x, site.emit.constant(-1, x.dtype))
+
+
+@float_rule("rsqrt")
+def reciprocal_root(site: Site, x: Tensor) -> Tensor:
+    root = site.emit.elementwise("Sqrt", x, dtype=DType.f32)
+    return site.emit.elementwise("Reciprocal", root, dtype=x.dtype)
+
+
+@float_rule("clamp")
+def clamp(site: Site, low: Tensor, x: Tensor, high: Tensor) -> Tensor:
+    return site.emit.elementwise("Minimum", site.emit.elementwise("Maximum", x, low), high)
+
+
+@float_rule("integer_pow")
+def integer_power(site: Site, x: Tensor) -> Tensor | None:
+    emit, exponent = site.emit, site.params["y"]
+
+    def power(n: int) -> Tensor:
+        if n == 1:
+            return x
+        squared = emit.elementwise("Square", power(n // 2))
+        return emit.elementwise("Multiply", squared, x) if n % 2 else squared
+
+    if exponent == 0:
+        return emit.constant(1, x.dtype, x.shape)
+    return power(exponent) if exponent > 0 else emit.elementwise("Reciprocal", power(-exponent))
+
+
+@float_rule("pow")
+def power(site: Site, x: Tensor, exponent: Tensor) -> Tensor:
+    if (number := site.emit.number(exponent)) in (1, 2, 3):
+        return site.emit.elementwise("Pow", site.emit.broadcast(x, site.shape), beta=number)
+    return site.emit.elementwise("Pow", x, exponent)
+
+
+@float_rule("round")
+def round_even(site: Site, x: Tensor) -> Tensor | None:
+    return site.emit.elementwise("Round", x) if site.params["rounding_method"] else None
+
+
+@rule("convert_element_type")
+def convert(site: Site, x: Tensor) -> Tensor | None:
+    if x.dtype == site.dtype:
+        return x
+    if site.dtype in FLOATS and (x.dtype in FLOATS or x.dtype in (DType.s32, DType.s8, DType.u8)):
+        return site.emit.elementwise("TypeCast", x, dtype=site.dtype)
+    return None
+
+
+@rule("select_n")
+def select(site: Site, which: Tensor, *choices: Tensor) -> Tensor | None:
+    takes_type = site.dtype in (*FLOATS, DType.s32, DType.s8, DType.u8)
+    if which.dtype != DType.boolean or len(choices) != 2 or not takes_type:
+        return None
+    emit = site.emit
+    if (chosen := emit.number(which)) is not None:
+        return choices[chosen]
+
+    def apply(operands: Sequence[Tensor], shape: Shape) -> Tensor:
+        condition, no, yes = operands
+        if shape not in (no.shape, yes.shape):  # a Select's condition may not enlarge its result
+            no = emit.broadcast(no, shape)
+        return emit.op("Select", condition, yes, no, to=(site.dtype, shape))
+
+    return emit.on_fewest_elements([which, *choices], apply)
