@@ -106,9 +106,9 @@ def in_type(family, dtype):
     return f"{family}_bf16" if dtype == "bf16" and target().bf16 else family
 
 
-def assert_kernel(graph, *families, **options):
+def assert_kernel(graph, *families, given=None, **options):
     """A kernel that runs must have one of these names, whole, after its instruction set's."""
-    inputs = sample_inputs(graph)
+    inputs = sample_inputs(graph, given=given)
     program = compiled(graph, inputs, **options)
     plan = program.executable().plan
     names = {f"jit_{target().name}_{family}" for family in families}

@@ -59,7 +59,6 @@ _FAMILIES: Mapping[str, Sequence[_Matcher]] = {
     "InterpolateBackward": (interpolate,),
     "MaxPool": (max_pool,),
     "MaxPoolBackward": (max_pool_gradient,),
-    "Concat": (concatenation,),
 }
 
 
@@ -83,6 +82,9 @@ class CpuBackend:
         own = self._extended(scope, self._target)
         rest = [op for op in ops if op.kind not in _FAMILIES]
         yield from (op for op in rest if scope.is_free(op) and _is_large_reduction(own, op))
+        # Those have taken in each Concat that they alone read.
+        yield from (op for op in rest if op.kind == "Concat" and scope.is_needed(op))
+        rest = [op for op in rest if op.kind != "Concat"]
         for op in reversed(rest):  # so that each chain draws in all that leads to its end
             if scope.is_free(op) and scope.is_needed(op) and not _is_large_reduction(own, op):
                 yield op
@@ -121,6 +123,8 @@ class CpuBackend:
 def _families(scope: CpuScope, op: Op) -> Sequence[_Matcher]:
     if op.kind in _FAMILIES:
         return _FAMILIES[op.kind]
+    if op.kind == "Concat":
+        return [concatenation]
     if op.kind == "GroupNorm":
         return [group_norm]
     return [reduction if _is_large_reduction(scope, op) else elementwise]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 
@@ -16,7 +16,7 @@ from jaxgraph.kernels.cpu.runtime.code import Code
 from jaxgraph.kernels.cpu.runtime.scheduler import KEPT_SCRATCH
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.vector.indices import round_up, unravel
-from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrFunction, IrValue, module
+from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrFunction, IrValue, Variable, module
 from jaxgraph.kernels.cpu.vector.pointer import LINE, Pointer
 from jaxgraph.kernels.orders import to_logical, to_physical
 from jaxgraph.kernels.scope import Scope
@@ -25,6 +25,7 @@ from jaxgraph.kernels.step import Step
 _MAX_SCRATCH = 1 << 30  # for each thread
 _MAX_INSTRUCTIONS = 100_000  # LLVM takes several seconds over this many
 _MAX_ELEMENTS = 2**31 - 1  # each lane's own offset has 32 bits
+_ELEMENTS = {"float": "float", "int": "i32", "uint": "i32", "bool": "i1"}  # in registers
 
 Known = Mapping[Expr | Name, IrValue]  # placeholders by name, and nodes that are computed already
 
@@ -113,12 +114,15 @@ class KernelBuilder(IrFunction):
     ) -> IrValue:
         """One vector of `expr`. `given` has the placeholders by name, and any known nodes."""
         given, values = given or {}, dict[Expr, IrValue]()
-        for x in expr.nodes(given):
+        for x in expr.nodes(given, whole=("choose", "displaced")):
             if x in given or x.op == "placeholder":
                 values[x] = given[x if x in given else x.name]
             elif x.op == "literal":
-                element = {"float": "float", "bool": "i1"}.get(x.kind, "i32")
-                values[x] = self.lift(x.number, f"<{self.lanes} x {element}>")
+                values[x] = self._repeated(x.number, x)
+            elif x.op == "choose":
+                values[x] = self._choose(x, index, lanes, {**given, **values})
+            elif x.op == "displaced":
+                values[x] = self._read_displaced(x, index, lanes, {**given, **values})
             elif x.op == "store":
                 values[x] = values[x.args[0]]
                 self._write(x.place, index, lanes, values[x])
@@ -126,23 +130,51 @@ class KernelBuilder(IrFunction):
                 payload = () if x.payload is None else (x.payload,)
                 values[x] = RULES[x.args[-1].kind][x.op](*(values[a] for a in x.args), *payload)
             elif x.op != "place":
-                values[x] = self._read(x, x.view, index, lanes)
+                values[x] = self._read(x, index, lanes)
         return values[expr]
 
-    def _read(self, leaf: Expr, view: View, index: Sequence[Index], lanes: Lanes) -> IrValue:
+    def _repeated(self, number: float, like: Expr) -> IrValue:
+        return self.lift(number, f"<{self.lanes} x {_ELEMENTS[like.kind]}>")
+
+    def _choose(self, x: Expr, index: Sequence[Index], lanes: Lanes, given: Known) -> IrValue:
+        which, no, yes = x.args
+        condition = self.evaluate(which, index, lanes, given)
+        result = Variable(self._repeated(0, x))
+        for taken, value in ((~condition, no), (condition, yes)):
+            with self.when(self.any(taken)):
+                own = self.evaluate(value, index, lanes, given)
+                result.value = own if value is no else self.select(taken, own, result.value)
+        return result.value
+
+    def _read_displaced(
+        self, x: Expr, index: Sequence[Index], lanes: Lanes, given: Known
+    ) -> IrValue:
+        (leaf, offset), whole = x.args, self.lanes * lanes.aligned
+        shifts, view = self.evaluate(offset, index, lanes, given), leaf.leaf_view
+        if all(each.stride(lanes.axis, whole) == 0 for each in offset.views()):
+            return self._read(leaf, index, lanes, self.first(shifts).cast("sext", "i64"))
+        start, offsets = self._offsets(view, index, lanes, view.stride(lanes.axis, whole))
+        return (self._addressable(leaf) + start).gather(offsets + shifts, lanes.count)
+
+    def _read(self, leaf: Expr, index: Sequence[Index], lanes: Lanes, shift: Index = 0) -> IrValue:
+        view = leaf.leaf_view
         stride = view.stride(lanes.axis, self.lanes * lanes.aligned)
         if leaf.op == "iota":
             start, offsets = self._offsets(view, index, lanes, stride)
             return offsets + self.counting(start, 0)
-        pointer = self._addressable(leaf)
+        pointer = self._addressable(leaf) + shift
         if stride == 0:
             # A dead vector may lie past the end, where even one element must not be read.
             offset = view.offset(index)
             if lanes.count is not None and view.varies(lanes.axis):
-                offset = self.select(self.lift(lanes.count) > 0, offset, 0)
+                offset = self.select(self.lift(lanes.count) > 0, offset, -shift)
             return (pointer + offset).splat()
+        is_fixed = isinstance(shift, int) and not view.overhangs
         whole_bytes = pointer.dtype.bits > 4 or (
-            lanes.aligned and view.start % 2 == 0 and sum(step % 2 for _, step in view.runs) == 1
+            is_fixed
+            and lanes.aligned
+            and view.start % 2 == 0
+            and sum(step % 2 for _, step in view.runs) == 1
         )
         if stride == 1 and whole_bytes:
             return (pointer + view.offset(index)).load(lanes.count)
@@ -185,7 +217,8 @@ class KernelBuilder(IrFunction):
         source = leaf.source
         if isinstance(source, Tensor) and source.size > _MAX_ELEMENTS:
             raise Declined(f"tensor {source.id} has {source.size} elements")
-        return self.buffer(source)
+        pointer = self.buffer(source)
+        return replace(pointer, size=source.size) if leaf.leaf_view.overhangs else pointer
 
     def _offsets(
         self, view: View, index: Sequence[Index], lanes: Lanes, stride: int | None

@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from jaxgraph.graph import Op
 from jaxgraph.kernels.candidate import Candidate, Declined
@@ -63,6 +64,7 @@ class Chain:
         size, lanes = math.prod(self.result.shape), self.lanes
         large = [view for view in self.result.args[0].views("load") if view.elements * lanes > size]
         gathers = any(view.stride(self._read_axis, lanes) not in (0, 1) for view in large)
+        gathers = gathers and not _swaps_neighbours(self.result, lanes)
         if gathers or 2 * self.result.shape[-1] < lanes:
             raise Declined("its operands lie in memory in different orders, or in short runs")
         return self
@@ -79,22 +81,28 @@ class Chain:
         most = elements // (4 * k.lanes) if self.transposes else elements
         width = round_up(ceil_div(columns, ceil_div(columns, most)), k.lanes)
         height = min(rows, round_up(ceil_div(elements, width), k.lanes if self.transposes else 1))
-        grid = math.prod(outer), ceil_div(rows, height), ceil_div(columns, width)
+        planes = math.prod(outer)
+        depth = min(planes, max(1, elements // (rows * columns)))  # small planes share a task
+        grid = ceil_div(planes, depth), ceil_div(rows, height), ceil_div(columns, width)
         cycles = math.prod(value.shape) / k.lanes * (len(value.nodes()) / 2 + 4)
-        plane, down, across = k.tasks(*grid, cycles=cycles)
+        layer, down, across = k.tasks(*grid, cycles=cycles)
         if not self.transposes:
             k.stream_if_large([self.result])
-        top, left, prefix = down * height, across * width, unravel(plane, outer)
+        front, top, left = layer * depth, down * height, across * width
         storing = placeholder(value.shape, kind=value.kind).apply("store", place)
 
-        def read(i: Index, j: Index, count: Count) -> IrValue:
+        def read(prefix: Sequence[Index], i: Index, j: Index, count: Count) -> IrValue:
             return k.evaluate(value, [*prefix, top + i, left + j], Lanes(self._read_axis, count))
 
-        def write(i: Index, j: Index, count: Count, vector: IrValue) -> None:
+        def write(
+            prefix: Sequence[Index], i: Index, j: Index, count: Count, vector: IrValue
+        ) -> None:
             k.evaluate(storing, [*prefix, top + i, left + j], Lanes(-1, count), {VALUE: vector})
 
         block = extent(k, top, height, rows), extent(k, left, width, columns)
-        sweep(k, *block, read, write, self.transposes)
+        for plane in k.range(extent(k, front, depth, planes)):
+            prefix = unravel(front + plane, outer)
+            sweep(k, *block, partial(read, prefix), partial(write, prefix), self.transposes)
 
     @property
     def _read_axis(self) -> int:
@@ -110,8 +118,15 @@ def _simplified(result: Expr, lanes: int) -> Expr:
     for view in result.views():
         own = itertools.accumulate((size for size, _ in reversed(view.runs)), operator.mul)
         breaks.update(edge for edge in own if edge >= lanes or view in buffers)
-    edges = sorted(breaks)
+    edges = sorted(breaks - {2} if _swaps_neighbours(result, lanes) else breaks)
     if any(outer % inner for inner, outer in itertools.pairwise(edges)):
         raise Declined("its operands are reshaped in ways that do not line up")
     sizes = [outer // inner for inner, outer in itertools.pairwise(edges)] or [1]
     return result.reshape(1, *reversed(sizes))
+
+
+def _swaps_neighbours(result: Expr, lanes: int) -> bool:
+    """Whether it exchanges the members of pairs, and all its operands are a shuffle away."""
+    views = result.views("load")
+    has_pairs = any(view.axes[-1][-1:] == ((2, -1),) for view in views)
+    return has_pairs and all(view.near_offsets(-1, min(lanes, 4), aligned=True) for view in views)

@@ -9,7 +9,17 @@ import numpy as np
 from jaxgraph.graph import DType, Shape
 from jaxgraph.graph.dtypes import FILE_TYPES
 from jaxgraph.kernels.candidate import Declined
-from jaxgraph.kernels.cpu.expr.nodes import Expr, Kind, Payload, kind_of, node, placeholder, table
+from jaxgraph.kernels.cpu.expr.indexing import concatenated, gathered, padded, window_at
+from jaxgraph.kernels.cpu.expr.nodes import (
+    Expr,
+    Kind,
+    Payload,
+    iota,
+    kind_of,
+    node,
+    placeholder,
+    table,
+)
 from jaxgraph.kernels.cpu.expr.reduction import REDUCING_PRIMITIVES, Reduction
 from jaxgraph.kernels.cpu.expr.rules import RULES
 from jaxgraph.kernels.cpu.expr.view import View
@@ -85,7 +95,7 @@ def _apply(name: str, args: Sequence[Expr], params: Mapping[str, Any], result: A
     if 0 in shape:
         raise Declined("it has an empty tensor")
     if name == "iota":
-        index = _iota(shape, params["dimension"], "uint" if kind == "uint" else "int")
+        index = iota(shape, params["dimension"], "uint" if kind == "uint" else "int")
         return converted(index, DType.f32) if kind == "float" else index
     if not args:
         raise Declined(f"the primitive {name} has no vector form")
@@ -121,6 +131,19 @@ def _apply(name: str, args: Sequence[Expr], params: Mapping[str, Any], result: A
             and shape[-1] == len(args) <= 4
         ):
             return _stacked(args, shape)
+        case "concatenate":
+            return concatenated(args, params["dimension"])
+        case "rev":
+            for axis in params["dimensions"]:
+                x = x.slice(axis, shape[axis] - 1, shape[axis], -1)
+            return x
+        case "pad":
+            return padded(x, args[1], params["padding_config"], shape)
+        case "gather":
+            return gathered(x, args[1], params, shape)
+        case "dynamic_slice":
+            starts = {axis: start.broadcast(shape) for axis, start in enumerate(args[1:])}
+            return window_at(x, starts, shape, shape)
         case "round":
             rounding = "round_even" if params["rounding_method"] else "round_away"
             return _elementwise(rounding, [x], kind)
@@ -151,15 +174,11 @@ def _reduced(combine: str, x: Expr, axes: Sequence[int]) -> Expr:
     return placeholder(shape, Reduction(combine, rows)).transpose(*map(in_memory.index, kept))
 
 
-def _iota(shape: Shape, axis: int, kind: Kind = "int") -> Expr:
-    return node("iota", kind, shape, view=View.dense((shape[axis],)).broadcast(shape, [axis]))
-
-
 def _stacked(parts: Sequence[Expr], shape: Shape) -> Expr:
     """Along a new last axis. Each lane computes every part and picks one."""
     result, *others = (part.reshape(*shape[:-1], 1).broadcast(shape) for part in parts)
     for n, part in enumerate(others, 1):
-        is_this_part = _iota(shape, len(shape) - 1).apply("eq", n, kind="bool")
+        is_this_part = iota(shape, len(shape) - 1).apply("eq", n, kind="bool")
         result = _elementwise("select_n", [is_this_part, result, part], part.kind)
     return result
 

@@ -23,6 +23,10 @@ class Table:
     dtype: DType
     data: bytes
 
+    @property
+    def size(self) -> int:
+        return len(self.data) // self.dtype.numpy.itemsize
+
 
 @dataclass(frozen=True)
 class Name:
@@ -50,6 +54,8 @@ class Expr:
 
     `op` is a JAX primitive's name, or `store` (of a value to a place), or a leaf: `load`, `place`,
     `literal`, `iota` (its own offset), or `placeholder` (a value that the kernel supplies).
+    `choose` is a `select_n` that skips a value which no lane takes, and `displaced` is a load
+    with a further offset.
     """
 
     op: str
@@ -89,13 +95,14 @@ class Expr:
         assert self.view
         return self.view
 
-    def nodes(self, known: Container[Hashable] = ()) -> list[Expr]:
-        """Each node once, after its operands, without looking below the `known` ones."""
+    def nodes(self, known: Container[Hashable] = (), whole: Container[str] = ()) -> list[Expr]:
+        """Each node once, after its operands, but none below a `known` node or a `whole` op."""
         ordered: dict[Expr, None] = {}
         stack = [self]
         while stack:
             top = stack[-1]
-            waiting = [] if top in known else [x for x in top.args if x not in ordered]
+            is_closed = top in known or top.op in whole
+            waiting = [] if is_closed else [x for x in top.args if x not in ordered]
             stack += reversed(waiting)
             if not waiting:
                 ordered[stack.pop()] = None
@@ -118,8 +125,12 @@ class Expr:
     @property
     def largest_view(self) -> View | None:
         """Of the buffers that this reads or writes."""
-        views = self.views("place") + self.views("load")
-        return max(views, key=lambda view: view.elements, default=None)
+        nodes = self.nodes()
+        sizes = {x: x.leaf_view.elements for op in ("place", "load") for x in nodes if x.op == op}
+        for gather in (x for x in nodes if x.op == "displaced"):  # a view for each of its offsets
+            offsets = max((view.elements for view in gather.args[1].views()), default=1)
+            sizes[gather.args[0]] = gather.args[0].leaf_view.elements * offsets
+        return max(sizes, key=sizes.__getitem__).view if sizes else None
 
     def stride(self, axis: int, lanes: int = 0) -> int | None:
         """Along `axis`, in the largest buffer."""
@@ -137,6 +148,8 @@ class Expr:
         """A type that holds each of its values without rounding."""
         if self.op == "load":
             return self.source.dtype
+        if self.op == "displaced":
+            return self.args[0].exact_type
         is_rounded = self.op == "round_to"
         return self.payload if is_rounded and isinstance(self.payload, DType) else DType.f32
 
@@ -164,7 +177,7 @@ class Expr:
         """With `value` in the place of its placeholders."""
         return self.rebuilt(self.shape, lambda leaf: value if leaf.op == "placeholder" else leaf)
 
-    def _viewed(self, shape: Sequence[int], change: Callable[[View], View]) -> Expr:
+    def viewed(self, shape: Sequence[int], change: Callable[[View], View]) -> Expr:
         def leaf(x: Expr) -> Expr:
             return node(x.op, x.kind, tuple(shape), (), x.payload, x.view and change(x.view))
 
@@ -174,10 +187,10 @@ class Expr:
         if -1 in shape:
             rest = math.prod(self.shape) // -math.prod(shape)
             shape = tuple(rest if size == -1 else size for size in shape)
-        return self if shape == self.shape else self._viewed(shape, lambda v: v.reshaped(shape))
+        return self if shape == self.shape else self.viewed(shape, lambda v: v.reshaped(shape))
 
     def transpose(self, *order: int) -> Expr:
-        return self._viewed([self.shape[axis] for axis in order], lambda v: v.transposed(order))
+        return self.viewed([self.shape[axis] for axis in order], lambda v: v.transposed(order))
 
     @property
     def swapped(self) -> Expr:
@@ -190,14 +203,14 @@ class Expr:
         if shape == self.shape:
             return self
         places = range(len(shape) - len(self.shape), len(shape)) if kept is None else kept
-        return self._viewed(shape, lambda view: view.broadcast(shape, places))
+        return self.viewed(shape, lambda view: view.broadcast(shape, places))
 
     def slice(self, axis: int, start: int, size: int, step: int = 1) -> Expr:
         axis %= len(self.shape)
         if size == self.shape[axis] and (step == 1 or size == 1):
             return self
         shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
-        return self._viewed(shape, lambda view: view.sliced(axis, start, size, step))
+        return self.viewed(shape, lambda view: view.sliced(axis, start, size, step))
 
     def arranged_like(self, view: View, shape: Shape) -> Expr:
         """Undo the shape changes that one leaf went through. Axes that repeat it come last."""
@@ -235,6 +248,10 @@ def literal(value: float, kind: Kind, shape: Shape) -> Expr:
 
 def placeholder(shape: Shape, name: Name = VALUE, kind: Kind = "float") -> Expr:
     return node("placeholder", kind, shape, payload=name, view=View.dense(shape))
+
+
+def iota(shape: Shape, axis: int, kind: Kind = "int") -> Expr:
+    return node("iota", kind, shape, view=View.dense((shape[axis],)).broadcast(shape, [axis]))
 
 
 def load(tensor: Tensor, order: Order) -> Expr:

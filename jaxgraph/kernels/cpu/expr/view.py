@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from jaxgraph.graph import Order, Shape
@@ -24,6 +24,7 @@ Axis = tuple[Run, ...]  # outermost first; a reshape can join runs that memory k
 class View:
     axes: tuple[Axis, ...]
     start: int = 0
+    overhangs: bool = False  # whether it may reach outside its buffer, for values that go unused
 
     @staticmethod
     def dense(shape: Shape, order: Order | None = None) -> View:
@@ -50,12 +51,13 @@ class View:
         return stride if not outer or (lanes and size % lanes == 0) else None
 
     def near_offsets(self, axis: int, lanes: int, aligned: bool) -> list[int] | None:
-        """Each lane's offset from the first, if they rise gently and alike in all vectors."""
+        """Each lane's offset from the first, if they are small and alike in all vectors."""
         edges = itertools.accumulate((size for size, _ in self.axes[axis][:0:-1]), operator.mul)
         if not all(aligned and max(edge, lanes) % min(edge, lanes) == 0 for edge in edges):
             return None
         offsets = [cast(int, offset_along(self.axes[axis], lane)) for lane in range(lanes)]
-        return offsets if offsets == sorted(offsets) and offsets[-1] < _NEAR * lanes else None
+        is_ordered = offsets == sorted(offsets) or self.inner_stride(axis) < 0
+        return offsets if is_ordered and max(offsets) - min(offsets) < _NEAR * lanes else None
 
     def inner_stride(self, axis: int) -> int:
         """The step between neighbours within the innermost run."""
@@ -65,13 +67,13 @@ class View:
         return self.start + sum(map(offset_along, self.axes, index))
 
     def transposed(self, order: Sequence[int]) -> View:
-        return View(tuple(self.axes[axis] for axis in order), self.start)
+        return self._with(self.axes[axis] for axis in order)
 
     def broadcast(self, shape: Shape, kept: Sequence[int]) -> View:
         """Axis n becomes axis kept[n]. Other axes, and those of size 1, repeat."""
         axes = dict(zip(kept, self.axes, strict=True))
         repeated = (axes.get(n) or _joined([(size, 0)]) for n, size in enumerate(shape))
-        return View(tuple(repeated), self.start)
+        return self._with(repeated)
 
     def reshaped(self, shape: Shape) -> View:
         runs, axes = list(_joined(self.runs)), []
@@ -87,13 +89,21 @@ class View:
                 axis.insert(0, (taken, stride))
                 size //= taken
             axes.append(tuple(axis))
-        return View(tuple(reversed(axes)), self.start)
+        return self._with(reversed(axes))
 
     def sliced(self, axis: int, start: int, size: int, step: int) -> View:
         if (stride := self.stride(axis)) is None:
             raise Declined("a slice crosses a reshaped axis")
         axes = (*self.axes[:axis], _joined([(size, stride * step)]), *self.axes[axis + 1 :])
-        return View(axes, self.start + start * stride)
+        return View(axes, self.start + start * stride, self.overhangs)
+
+    def continued(self, axis: int, start: int, size: int) -> View:
+        """A slice that may begin before the axis, and end after it."""
+        view = self.sliced(axis, start, size, 1)
+        return replace(view, overhangs=True) if self.varies(axis) else view
+
+    def _with(self, axes: Iterable[Axis]) -> View:
+        return View(tuple(axes), self.start, self.overhangs)
 
 
 def offset_along(axis: Axis, index: Index) -> Index:

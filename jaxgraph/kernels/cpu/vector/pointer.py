@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from jaxgraph.graph import DType
 from jaxgraph.kernels.cpu.vector.conversions import from_memory, to_memory
-from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue, mangled
+from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue, Variable, mangled
 
 LINE = 64
 _FLOAT_ELEMENTS = {DType.f32: "float", DType.f16: "half"}
@@ -19,9 +20,10 @@ class Pointer:
     dtype: DType
     offset: Index = 0  # in elements
     readonly: bool = False
+    size: int | None = None  # of the buffer, if reads may miss it. Those then give any value
 
     def __add__(self, elements: Index) -> Pointer:
-        return Pointer(self.base, self.dtype, self.offset + elements, self.readonly)
+        return Pointer(self.base, self.dtype, self.offset + elements, self.readonly, self.size)
 
     def view(self, dtype: DType) -> Pointer:
         return Pointer(self.address(), dtype, readonly=self.readonly)
@@ -36,24 +38,47 @@ class Pointer:
         A 4-bit vector starts on a whole byte.
         """
         k = self.base.k
+        if self.size is not None:
+            return self._load_within(self.size, count, first)
         if self.dtype.bits != 4:
             return from_memory(self._read(k.lanes, count, first), self.dtype)
         pairs = self._read(k.lanes // 2, None if count is None else (count + 1) >> 1)
         doubled = k.shuffle(pairs, pairs, [lane // 2 for lane in range(k.lanes)])
         return _nibbles(doubled, k.constant([0, 1] * (k.lanes // 2)), self.dtype)
 
+    def _load_within(self, size: int, count: Count, first: Index) -> IrValue:
+        k, plain = self.base.k, replace(self, size=None)
+        offset = k.lift(self.offset)
+        result = Variable(
+            from_memory(IrValue(k, f"<{k.lanes} x {self._element}>", "zeroinitializer"), self.dtype)
+        )
+        is_inside = offset.compare("ult", "", max(size - k.lanes + 1, 0))
+        with k.when(is_inside):
+            result.value = plain.load(count, first)
+        with k.when(~is_inside):
+            stop = k.min(size - offset, k.lanes if count is None else count)
+            result.value = plain.load(k.max(stop, 0), k.min(k.max(-offset, first), k.lanes))
+        return result.value
+
     def load_near(self, offsets: Sequence[int], count: Count) -> IrValue:
-        """A gather of rising `offsets`, by shuffling the whole vectors that hold them."""
-        k, end = self.base.k, offsets[-1] + 1
-        size: Index = end
+        """A gather of small `offsets`, by shuffling the whole vectors that hold them."""
+        k, low = self.base.k, min(offsets)
+        offsets = [offset - low for offset in offsets]
+        first: Index = 0
+        size: Index = max(offsets) + 1
         if count is not None:
-            ends = k.constant([0, *(offset + 1 for offset in offsets)], "i64")
-            size = k.emit(
-                "i64", f"extractelement {ends}, {k.lift(k.min(k.max(count, 0), k.lanes))}"
-            )
+            live = k.lift(k.min(k.max(count, 0), k.lanes))
+
+            def of_live_lanes(extremes: Iterable[int]) -> IrValue:
+                return k.emit("i64", f"extractelement {k.constant([0, *extremes], 'i64')}, {live}")
+
+            size = of_live_lanes(offset + 1 for offset in itertools.accumulate(offsets, max))
+            first = of_live_lanes(itertools.accumulate(offsets, min)) if low else 0
         result = None
-        for at, whole in k.unrolled_vectors(end):
-            part = (self + at).load(whole if count is None else size - at)
+        for at, whole in k.unrolled_vectors(max(offsets) + 1):
+            part = (self + (low + at)).load(
+                whole if count is None else size - at, first - at if low else 0
+            )
             picks = [
                 k.lanes + x - at if 0 <= x - at < k.lanes else n for n, x in enumerate(offsets)
             ]
@@ -63,6 +88,9 @@ class Pointer:
 
     def splat(self) -> IrValue:
         k = self.base.k
+        if self.size is not None:
+            inside = k.min(k.max(self.offset, 0), self.size - 1)
+            return replace(self, offset=inside, size=None).splat()
         raw = k.spread(k.emit(self._element, f"load {self._element}, {self.address()}{self._tag}"))
         if self.dtype.bits == 4:
             return _nibbles(raw, k.counting(self.offset, 0), self.dtype)
@@ -71,6 +99,8 @@ class Pointer:
     def gather(self, offsets: IrValue, count: Count) -> IrValue:
         k, type = self.base.k, f"<{offsets.lanes} x {self._element}>"
         offsets += k.counting(self.offset, 0)
+        if self.size is not None:
+            offsets = k.intrinsic("umin", offsets, self.size - 1)
         addresses = self._addresses(offsets >> 1 if self.dtype.bits == 4 else offsets)
         blank = IrValue(k, type, "zeroinitializer")
         name = f"llvm.masked.gather.{mangled(blank)}.{mangled(addresses)}"
