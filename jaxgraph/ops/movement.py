@@ -25,7 +25,13 @@ def check_one_type(node: Op) -> None:
 
 @op(
     "Concat",
-    Traits("local", roles=["term"], batched=lambda node, position: True, flops=no_arithmetic),
+    Traits(
+        "local",
+        roles=["term"],
+        embeds=True,
+        batched=lambda node, position: True,
+        flops=no_arithmetic,
+    ),
     types={"inputs": ANY},
     results=[ANY],
     widens=False,

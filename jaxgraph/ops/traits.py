@@ -85,6 +85,7 @@ class Traits:
     normalizes: Literal["", "rows", "channels"] = ""
     commutative: bool = False
     permutes: bool = False  # whether it moves elements out of their row-major order
+    embeds: bool = False  # whether its inputs are parts of its result, so smaller but not repeated
     cheap: bool = False  # so that each of several readers may repeat it
     has_effects: bool = False  # so that it runs in every call, even on constants
 

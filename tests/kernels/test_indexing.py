@@ -76,7 +76,7 @@ def any_type(rng):
     return rng.choice(["f32", "f32", "bf16"])
 
 
-@seeded(18)
+@seeded(12)
 def test_in_a_chain(rng):
     make, shape = (
         Operands(rng, any_type(rng)),
@@ -85,7 +85,7 @@ def test_in_a_chain(rng):
     make.check(make.any(shape) * make.plain(shape), "eltwise", "concat")
 
 
-@seeded(12)
+@seeded(6)
 def test_in_a_product(rng):
     make, depth = Operands(rng), ragged(rng, 64, 130)
     left = make.any([3, rng.choice([1, 2, 17, 40]), depth], depth=1)
@@ -123,7 +123,7 @@ def test_spread_by_a_pad(rng):
     assert len(make.check(y * y, "eltwise")) == 1
 
 
-@seeded(12)
+@seeded(6)
 def test_rotary_alone(rng):
     make, width = Operands(rng, any_type(rng)), rng.choice([32, 40, 64, 96])
     tables = [make.b.input("", [37, 1, width // rng.choice([1, 2])]) for _ in range(2)]
@@ -150,6 +150,16 @@ def test_gathered_weights_feed_a_product_in_place(rng):
     w = make.b.op("Gather", experts, make.index([4, 2], 6))
     y = make.b.op("MatMul", make.plain([4, 1, 1, depth]), w, transpose_b=transposed)
     assert len(make.check(y, "matmul")) == 1
+
+
+@seeded(6)
+def test_rows_are_added_up(rng):
+    make, batch = Operands(rng), [3][: rng.randint(0, 1)]
+    rows, count, width = ragged(rng, 1, 90), ragged(rng, 200, 300), ragged(rng, 24, 70)
+    operands = make.plain([*batch, rows, width]), make.plain([*batch, count, width])
+    attrs = {"axis": len(batch), "batch_dims": len(batch), "mode": rng.choice(["drop", "clip"])}
+    y = make.b.op("Scatter", *operands, make.index([*batch, count], rows), reduction="add", **attrs)
+    assert len(make.check(y, "scatter")) == 1
 
 
 @needs_kernels

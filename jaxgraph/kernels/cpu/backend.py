@@ -21,6 +21,7 @@ from jaxgraph.kernels.cpu.conv.match import convolution
 from jaxgraph.kernels.cpu.conv.weight_gradient import weight_gradient
 from jaxgraph.kernels.cpu.elementwise.chain import elementwise
 from jaxgraph.kernels.cpu.elementwise.concat import concatenation
+from jaxgraph.kernels.cpu.elementwise.scatter import scatter_add
 from jaxgraph.kernels.cpu.expr.reduction import REDUCING_PRIMITIVES
 from jaxgraph.kernels.cpu.gemm.matmul import gated_matmul, matmul
 from jaxgraph.kernels.cpu.pool.match import avg_pool, interpolate, max_pool, max_pool_gradient
@@ -125,6 +126,8 @@ def _families(scope: CpuScope, op: Op) -> Sequence[_Matcher]:
         return _FAMILIES[op.kind]
     if op.kind == "Concat":
         return [concatenation]
+    if op.kind == "Scatter":
+        return [scatter_add, elementwise]
     if op.kind == "GroupNorm":
         return [group_norm]
     return [reduction if _is_large_reduction(scope, op) else elementwise]

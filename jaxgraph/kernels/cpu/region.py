@@ -63,7 +63,7 @@ class Region:
         alone = len(scope.graph.consumers[tensor.id]) == 1
         worthwhile = traits_of(op).cheap or (alone and not 1 < tensor.size < size)
         if worthwhile and depth + len(self._ops) < _MAX_FUSED_OPS:
-            before = dict(self._ops)
+            before, size = dict(self._ops), 0 if traits_of(op).embeds else size
             try:
                 value = self._elementwise(
                     op, partial(self.read, weights=weights, size=size, depth=depth + 1)

@@ -20,7 +20,9 @@ def _like_the_source(node: Op, result: Tensor, orders: Orders) -> Order:
 
 
 _CUTS = replace(MOVES, form="local", order=_like_the_source)
-_SURROUNDS = Traits("local", roles=["term"], flops=no_arithmetic, order=_like_the_source)
+_SURROUNDS = Traits(
+    "local", roles=["term"], embeds=True, flops=no_arithmetic, order=_like_the_source
+)
 
 
 @op("Slice", _CUTS, types={"x": ANY}, results=[ANY], widens=False)

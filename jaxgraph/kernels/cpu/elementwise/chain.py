@@ -17,6 +17,7 @@ from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up, unravel
 from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue
 from jaxgraph.kernels.step import Step
+from jaxgraph.ops import traits_of
 
 
 def elementwise(scope: CpuScope, op: Op) -> Iterator[Candidate]:
@@ -26,12 +27,14 @@ def elementwise(scope: CpuScope, op: Op) -> Iterator[Candidate]:
         raise Declined("XLA's own loop is as fast at this size")
     if len(op.outputs) > 1 or scope.reduces(op):
         raise Declined("it is not elementwise")
-    region = Region(scope, op)
-    (value,) = region.apply(op, lambda tensor: region.read(tensor, size=output.size))
+    region, size = Region(scope, op), 0 if traits_of(op).embeds else output.size
+    (value,) = region.apply(op, lambda tensor: region.read(tensor, size=size))
     result = scope.store(value, output)
     is_view = value.op == "load" and value.view == result.place.view
     if is_view and not (output in scope.graph.outputs and value.source in scope.graph.inputs):
         raise Declined("it moves no data")
+    if traits_of(op).embeds and len(region.ops) == 1:
+        raise Declined("it only copies, which XLA does as fast")
     chain = Chain.of(result, scope.target.lanes).contiguous()
     yield region.candidate("eltwise", lambda: [chain.step(scope, region.ops)])
 
@@ -63,7 +66,7 @@ class Chain:
         """Itself. Declines if it would gather its large operands, or leave most lanes idle."""
         size, lanes = math.prod(self.result.shape), self.lanes
         large = [view for view in self.result.args[0].views("load") if view.elements * lanes > size]
-        gathers = any(view.stride(self._read_axis, lanes) not in (0, 1) for view in large)
+        gathers = any(view.stride(self._read_axis, lanes) not in (0, 1, -1) for view in large)
         gathers = gathers and not _swaps_neighbours(self.result, lanes)
         if gathers or 2 * self.result.shape[-1] < lanes:
             raise Declined("its operands lie in memory in different orders, or in short runs")

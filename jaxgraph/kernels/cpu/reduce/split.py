@@ -60,7 +60,7 @@ def _are_contiguous(results: Sequence[Expr], along_rows: bool, lanes: int) -> bo
     views = (view for root in roots for view in root.views("load", "place"))
     large = [view for view in views if view.elements == math.prod(roots[0].shape)]
     steps = {view.stride(1, lanes) if along_rows else view.inner_stride(0) for view in large}
-    return steps == {1}
+    return steps - {-1} == {1}  # a reversed vector is a shuffle away
 
 
 def needs_split(target: Target, results: Sequence[Expr]) -> bool:
