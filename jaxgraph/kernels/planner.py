@@ -115,10 +115,11 @@ class _Planner:
         """The steps run in the place of the last op that they cover."""
         graph, positions = self.scope.graph, self.scope.positions
         end = max((positions[op.id] for op in candidate.ops), default=-1)
-        written = (t for step in steps for t in step.outputs)
-        if any(positions[op.id] <= end for t in written for op in graph.consumers.get(t.id, ())):
-            raise Declined("one of its statistics is needed before its last op")
         own = {op.id for op in candidate.ops} - candidate.repeated
+        written = (t for step in steps for t in step.outputs)
+        readers = (op for t in written for op in graph.consumers.get(t.id, ()))
+        if any(positions[op.id] <= end and op.id not in own for op in readers):
+            raise Declined("one of its statistics is needed before its last op")
         writers = (graph.producers.get(t.id) for step in steps for t in step.inputs)
         if any(op and op.id in own for op in writers):
             raise Declined("one of its operands depends on its own result")

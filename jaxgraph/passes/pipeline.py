@@ -7,6 +7,7 @@ from jaxgraph.frontend.rules import Rewrite
 from jaxgraph.graph import Graph, GraphError
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.logarithms import with_direct_logarithms
+from jaxgraph.passes.attention import recompute_scores
 from jaxgraph.passes.context import Context
 from jaxgraph.passes.sharing import share_repeats
 
@@ -19,7 +20,7 @@ def direct_logarithms(graph: Graph, context: Context) -> Graph:
     return with_direct_logarithms(graph)
 
 
-BUILT_IN: tuple[Pass, ...] = (direct_logarithms, share_repeats)
+BUILT_IN: tuple[Pass, ...] = (direct_logarithms, share_repeats, recompute_scores)
 
 
 def optimize(graph: Graph, context: Context) -> Graph:

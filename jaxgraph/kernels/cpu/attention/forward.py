@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxgraph.graph import DType
-from jaxgraph.kernels.cpu.attention.mask import masked_out
-from jaxgraph.kernels.cpu.expr.nodes import VALUE, Expr
+from jaxgraph.kernels.cpu.attention import mask
+from jaxgraph.kernels.cpu.attention.problem import PROBABILITY, PRODUCT, Attention
+from jaxgraph.kernels.cpu.attention.rows import exponential, inverse_of, shift_of, store_block
+from jaxgraph.kernels.cpu.expr.nodes import VALUE, Expr, Name
 from jaxgraph.kernels.cpu.gemm.in_place import add_across, add_along
 from jaxgraph.kernels.cpu.gemm.lhs import Matrix
 from jaxgraph.kernels.cpu.gemm.pack import as_words
@@ -17,24 +18,11 @@ from jaxgraph.kernels.cpu.gemm.tile import Strip, Tile, cover_cycles, strips
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import extent, live, odd_lines
 from jaxgraph.kernels.cpu.target.description import Target
-from jaxgraph.kernels.cpu.target.microkernel import MicroKernel, TileShape
+from jaxgraph.kernels.cpu.target.microkernel import TileShape
 from jaxgraph.kernels.cpu.vector import math as fn
 from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
 from jaxgraph.kernels.cpu.vector.ir import Index, IrValue, Variable
 from jaxgraph.kernels.cpu.vector.pointer import Pointer
-
-
-@dataclass(frozen=True)
-class Attention:
-    queries: Expr  # [batch, rows, depth]
-    keys: Expr  # [batch, keys, depth]
-    values: Expr  # [batch, columns, keys]
-    scores: Expr  # [batch, rows, keys], from the first product
-    weights: Expr | None  # the same shape, from the probabilities, if anything changes them
-    result: Expr  # [batch, rows, columns], from the second product
-    statistics: Expr | None  # [batch, rows, 1], from the log of the softmax's divisor
-    empty_rows_are_zero: bool
-    microkernels: tuple[MicroKernel, MicroKernel]
 
 
 class _Packed(NamedTuple):
@@ -42,7 +30,7 @@ class _Packed(NamedTuple):
 
     keys: Pointer
     values: Pointer
-    is_finite: Pointer  # of its values; noted only under a mask
+    sizes: Pointer  # the largest magnitudes of its keys and its values; noted only under a mask
 
 
 def attention_tiles(target: Target, problem: Attention) -> tuple[float, TileShape, TileShape]:
@@ -82,7 +70,6 @@ class _AttentionWriter:
         self.k, self.problem, target = k, problem, k.target
         (batches, rows, depth), (_, columns, keys) = problem.queries.shape, problem.values.shape
         self.length, self.mr = keys, scoring.mr
-        self.mask = None if problem.weights else masked_out(problem.scores)
         self.keys = Panels(
             [problem.keys.reshape(batches, 1, keys, depth)],
             problem.microkernels[0],
@@ -106,6 +93,13 @@ class _AttentionWriter:
         self.block = self._keys_per_block(target.budgets.scratch_block)
         usual = self.keys.lies_along_depth and not self.values.lies_along_depth
         self.in_place = tiles == 1 and usual  # as in decoding
+        masks = mask.masks_in([problem.scores])
+        # An added mask hides only products that are small beside it. To know that in decoding,
+        # the keys would have to be read, which is all the work that there is to save.
+        self.bounds_products = not self.in_place and bool(masks - {"select_n"})
+        self.negligible = None
+        if self.bounds_products or "select_n" in masks:
+            self.negligible = mask.negligible(problem.scores, list(filter(None, [problem.weights])))
         self.batch, task = k.tasks(batches, queries.blocks, cycles=cycles)
         # Later rows see more keys under a causal mask, so they go first and short tasks last.
         self.queries = queries.pack(k, self.batch, queries.blocks - 1 - task, keep=False)
@@ -118,21 +112,65 @@ class _AttentionWriter:
         self.peaks = k.scratch(DType.f32, self.mr * k.lanes)
         self.sums = k.scratch(DType.f32, padded_rows * self.sum_stride)
         self.maxima, self.totals = (k.scratch(DType.f32, padded_rows * k.lanes) for _ in range(2))
+        self.is_due = k.scratch(DType.s32, padded_rows // self.mr)  # for each strip
+        self.threshold = Variable(k.lift(mask.LOW, k.floats))
+        self.has_skipped = Variable(k.lift(False, "i1"))
+        self.query_size = k.lift(math.inf, k.floats)
+        if self.bounds_products:
+            span = self.queries.first, self.queries.count
+            self.query_size = mask.largest(k, problem.queries, self.batch, *span)
 
     def write(self) -> None:
-        k, count = self.k, self.queries.count
-        for row in k.range(self.padded_rows):
+        k = self.k
+        stale = Variable(k.is_stale(self.batch) if self.keeps_packed else k.lift(True, "i1"))
+        for _ in self._attempts():
+            for strip in self._due_strips():
+                self._clear(strip)
+            for start in k.range(0, self.length, self.block):
+                packed = (
+                    None if self.in_place else self._pack(start, self.keeps_packed, stale.value)
+                )
+                for strip in self._due_strips():
+                    self._attend(strip, start, packed)
+            stale.value = k.lift(not self.keeps_packed, "i1")
+        self._finish()
+
+    def _attempts(self) -> Iterator[None]:
+        """A loop that runs again for the strips in which what was skipped might have counted."""
+        k, weights = self.k, self.problem.weights
+        if not self.negligible:
+            yield
+            return
+        for number in k.range(self.padded_rows // self.mr):
+            (self.is_due + number).store_scalar(1)
+        for loop in k.forever():
+            yield
+            loop.unless(self.has_skipped.value & k.any(self.threshold.value.equals(mask.LOW)))
+            any_is_due = Variable(k.lift(False, "i1"))
+            for strip in strips(k, self.queries.count, self.mr):
+                is_sure = k.mask(None)
+                for at in ((strip.first + i) * k.lanes for i in range(self.mr)):
+                    is_sure &= (self.maxima + at).load() > mask.SAFE
+                    if weights:  # these may drop each NaN but those that were skipped
+                        is_sure &= (self.totals + at).load() < math.inf
+                (self.is_due + strip.first // self.mr).store_scalar(k.any(~is_sure))
+                any_is_due.value |= k.any(~is_sure)
+            loop.unless(any_is_due.value)
+            self.threshold.value = k.lift(math.nan if weights else -math.inf, k.floats)
+
+    def _due_strips(self) -> Iterator[Strip]:
+        for strip in strips(self.k, self.queries.count, self.mr):
+            is_due = self.is_due + strip.first // self.mr
+            with self.k.when(is_due.load_scalar().differs(0) if self.negligible else True):
+                yield strip
+
+    def _clear(self, strip: Strip) -> None:
+        k = self.k
+        for row in k.range(strip.first, strip.first + self.mr):
             (self.maxima + row * k.lanes).store(k.lift(-math.inf, k.floats))
             (self.totals + row * k.lanes).store(k.zeros)
             for column in k.range(0, self.sum_stride, k.lanes):
                 (self.sums + (row * self.sum_stride + column)).store(k.zeros)
-        stale = k.is_stale(self.batch) if self.keeps_packed else True
-        for start in k.range(0, self.length, self.block):
-            packed = None if self.in_place else self._pack(start, self.keeps_packed, stale)
-            for strip in strips(k, count, self.mr):
-                self._attend(strip, start, packed)
-        for row in k.range(count):
-            self._finish(row)
 
     def _keys_per_block(self, budget: int) -> int:
         nr = self.keys.nr
@@ -143,40 +181,30 @@ class _AttentionWriter:
         most = max(1, int(min(budget / key_bytes, scores_in_l1) // nr)) * nr
         return round_up(ceil_div(self.length, ceil_div(self.length, most)), nr)
 
-    def _pack(self, start: Index, keep: bool, stale: IrValue | bool) -> _Packed:
+    def _pack(self, start: Index, keep: bool, stale: IrValue) -> _Packed:
         k, keys, values = self.k, self.keys, self.values
         panels, steps = self.block // keys.nr, self.block // values.microkernel.per_word
         slots, slot = (ceil_div(self.length, self.block), start // self.block) if keep else (1, 0)
         sizes = panels * keys.size, values.count * steps * values.nr
         packed_keys = k.scratch(keys.microkernel.word, slots * sizes[0]) + slot * sizes[0]
         packed_values = k.scratch(values.microkernel.word, slots * sizes[1]) + slot * sizes[1]
-        is_finite = k.scratch(DType.s32, slots) + slot
+        largest = k.scratch(DType.f32, 2 * slots) + 2 * slot
         with k.when(stale):
-            if self.mask:
-                is_finite.store_scalar(self._are_finite(start, start + self.block))
             head, step = [self.batch, 0], start // values.microkernel.per_word
             span = start // keys.nr, panels
             keys.fill(k, packed_keys, keys.size, head, span, (0, keys.steps))
             depth = step, extent(k, step, steps, values.steps)
             values.fill(k, packed_values, steps * values.nr, head, (0, values.count), depth)
-        return _Packed(packed_keys, packed_values, is_finite)
+            if self.bounds_products:
+                largest.store_first(self._largest(self.problem.keys, start, start + self.block))
+            if self.negligible:
+                by_key = self.problem.values.swapped
+                (largest + 1).store_first(self._largest(by_key, start, start + self.block))
+        return _Packed(packed_keys, packed_values, largest)
 
-    def _are_finite(self, start: Index, stop: Index) -> IrValue:
-        """Whether the values of these keys are, so that weights of zero add nothing."""
-        k, values, along_keys = self.k, self.problem.values, self.values.lies_along_depth
-        keys = start, k.max(k.min(stop, self.length) - start, 0)
-        lines, along = (
-            ((0, self.values.columns), keys) if along_keys else (keys, (0, self.values.columns))
-        )
-        finite = Variable(k.mask(None))
-        for line in k.range(lines[1]):
-            for at, count in k.vectors(along[1]):
-                index = [self.batch, lines[0] + line, along[0] + at]
-                value = k.evaluate(
-                    values if along_keys else values.swapped, index, Lanes(-1, count)
-                )
-                finite.value &= fn.absolute(value) < math.inf
-        return ~k.any(~finite.value)
+    def _largest(self, by_key: Expr, start: Index, stop: Index) -> IrValue:
+        count = self.k.max(self.k.min(stop, self.length) - start, 0)
+        return mask.largest(self.k, by_key, self.batch, start, count)
 
     def _attend(self, strip: Strip, start: Index, packed: _Packed | None) -> None:
         """Fold one block of keys into one strip of rows. `low` and `high` count its keys."""
@@ -223,38 +251,40 @@ class _AttentionWriter:
     def _unmasked(
         self, indices: Sequence[Index], start: Index, size: Index, packed: _Packed | None
     ) -> tuple[Index, Index]:
-        """Trim the panels at either end of the block in which every score is masked.
+        """Trim the panels at either end of the block in which every score is negligible.
 
         None is trimmed if that could hide a value that is not finite: 0 times that is NaN.
         """
-        k, nr, condition = self.k, self.keys.nr, self.mask
+        k, nr, condition = self.k, self.keys.nr, self.negligible
         if not condition:
             return 0, size
+        products, depth = k.lift(math.inf, k.floats), self.problem.queries.shape[-1]
+        if packed and self.bounds_products:
+            products = mask.product_bound(self.query_size, packed.sizes.splat(), depth)
+        bounds: dict[Expr | Name, IrValue] = {
+            PRODUCT: products,
+            PROBABILITY: k.zeros,
+            mask.THRESHOLD: self.threshold.value,
+        }
 
-        def all_masked(key: Index) -> IrValue:
-            seen = k.mask(0)
+        def any_counts(key: Index) -> IrValue:
+            counts = k.mask(0)
             for j in range(0, nr, k.lanes):
                 lanes = Lanes(-1, live(k, start + key + j, self.length, nr))
                 for index in indices:
-                    masked = k.evaluate(condition, [self.batch, index, start + key + j], lanes)
-                    seen |= ~masked & k.mask(lanes.count)
-            return ~k.any(seen)
+                    at = [self.batch, index, start + key + j]
+                    counts |= ~k.evaluate(condition, at, lanes, bounds) & k.mask(lanes.count)
+            return k.any(counts)
 
-        low, high = Variable(k.lift(0)), Variable(k.lift(size))
-        for loop in k.forever():
-            loop.unless(high.value > 0)
-            loop.unless(all_masked(high.value - nr))
-            high.value -= nr
-        for loop in k.forever():
-            loop.unless(low.value + nr < high.value)
-            loop.unless(all_masked(low.value))
-            low.value += nr
+        low, high = mask.trimmed(k, size, nr, any_counts)
         if packed:
-            may_trim = packed.is_finite.load_scalar().differs(0)
+            may_trim = mask.is_finite((packed.sizes + 1).splat())
         else:
-            may_trim = self._are_finite(start, start + low.value)
-            may_trim &= self._are_finite(start + high.value, start + size)
-        return k.select(may_trim, low.value, 0), k.select(may_trim, high.value, size)
+            by_key = self.problem.values.swapped
+            may_trim = mask.is_finite(self._largest(by_key, start, start + low))
+            may_trim &= mask.is_finite(self._largest(by_key, start + high, start + size))
+        self.has_skipped.value |= may_trim & (k.lift(high - low) < size)
+        return k.select(may_trim, low, 0), k.select(may_trim, high, size)
 
     def _keep_scores(self, tile: Tile, indices: Sequence[Index], start: Index, key: Index) -> None:
         k = self.k
@@ -264,7 +294,7 @@ class _AttentionWriter:
                 column = key + j * k.lanes
                 lanes = Lanes(-1, live(k, start + column, self.length, self.keys.nr))
                 index = [self.batch, indices[i], start + column]
-                score = k.evaluate(self.problem.scores, index, lanes, {VALUE: total.value})
+                score = k.evaluate(self.problem.scores, index, lanes, {PRODUCT: total.value})
                 score = k.select(k.mask(lanes.count), score, -math.inf)
                 (self.scores + (i * self.score_stride + column)).store(score)
                 peak = fn.at_least(peak, score)  # a NaN is passed over here, and reaches the total
@@ -279,16 +309,14 @@ class _AttentionWriter:
         for i in range(self.mr):
             maximum = self.maxima + (row + i) * k.lanes
             peak = fn.across((self.peaks + i * k.lanes).load(), fn.at_least)
-            shifts.append(k.select(peak.equals(-math.inf), 0.0, peak))
-            decays.append(fn.exp2((maximum.load() - shifts[i]) * fn.LOG2_E))
+            shifts.append(shift_of(peak))
+            decays.append(exponential(maximum.load(), shifts[i]))
             totals.append(Variable(k.zeros))
             maximum.store(peak)
 
         def exponentials(i: int, key: Index, count: int) -> list[IrValue]:
             line = self.scores + (i * self.score_stride + key)
-            return [
-                fn.exp2(((line + n * k.lanes).load() - shifts[i]) * fn.LOG2_E) for n in range(count)
-            ]
+            return [exponential((line + n * k.lanes).load(), shifts[i]) for n in range(count)]
 
         for key in k.range(low, high, k.lanes * microkernel.per_word):
             for i in range(self.mr):
@@ -305,20 +333,21 @@ class _AttentionWriter:
         if weights:
             for line in k.range(self.mr):
                 index = k.min(indices[0] + line, indices[-1])
-                self._reweigh(weights, line, index, self._inverse(row + line), high)
+                self._reweigh(weights, line, index, self._inverse(row + line), (low, high))
         return decays
 
     def _reweigh(
-        self, weights: Expr, i: Index, index: Index, inverse: IrValue, keys: Index
+        self, weights: Expr, i: Index, index: Index, inverse: IrValue, keys: tuple[Index, Index]
     ) -> None:
         """Normalise a whole row of exponentials, and apply the ops that follow the softmax."""
         k, per_word = self.k, self.values.microkernel.per_word
-        for key in k.range(0, keys, k.lanes * per_word):
+        for key in k.range(*keys, k.lanes * per_word):
             vectors = []
             for column in (key + n * k.lanes for n in range(per_word)):
                 lanes = Lanes(-1, live(k, column, self.length, self.keys.nr))
                 given = (self.scores + (i * self.score_stride + column)).load() * inverse
-                weight = k.evaluate(weights, [self.batch, index, column], lanes, {VALUE: given})
+                at = [self.batch, index, column]
+                weight = k.evaluate(weights, at, lanes, {PROBABILITY: given})
                 vectors.append(k.select(k.mask(lanes.count), weight, 0.0))
             self._put(i, key, vectors)
 
@@ -329,25 +358,24 @@ class _AttentionWriter:
             as_words(vectors, microkernel)
         )
 
-    def _total(self, row: Index) -> IrValue:
-        return fn.across((self.totals + row * self.k.lanes).load(), IrValue.__add__)
-
     def _inverse(self, row: Index) -> IrValue:
-        total = self._total(row)
-        if self.problem.empty_rows_are_zero:
-            total = self.k.select(total.equals(0.0), 1.0, total)
-        return 1.0 / total
+        return inverse_of(
+            self.problem.empty_rows_are_zero, (self.totals + row * self.k.lanes).load()
+        )
 
-    def _finish(self, row: Index) -> None:
-        k, problem = self.k, self.problem
-        inverse = 1.0 if problem.weights else self._inverse(row)
-        for column, count in k.vectors(self.values.columns):
-            mean = (self.sums + (row * self.sum_stride + column)).load() * inverse
-            index = [self.batch, self.queries.first + row, column]
-            k.evaluate(problem.result, index, Lanes(-1, count), {VALUE: mean})
-        if problem.statistics:
-            total, empty = self._total(row), 0.0 if problem.empty_rows_are_zero else math.nan
-            logarithm = (self.maxima + row * k.lanes).load() + fn.log(total)
-            logarithm = k.select(total.equals(0.0), empty, logarithm)
-            index = [self.batch, self.queries.first + row, 0]
-            k.evaluate(problem.statistics, index, Lanes(-1, 1), {VALUE: logarithm})
+    def _finish(self) -> None:
+        k, problem, first, count = self.k, self.problem, self.queries.first, self.queries.count
+        for row in k.range(count):
+            if problem.statistics:
+                total = fn.across((self.totals + row * k.lanes).load(), IrValue.__add__)
+                logarithm = (self.maxima + row * k.lanes).load() + fn.log(total)
+                empty = 0.0 if problem.empty_rows_are_zero else math.nan
+                given = {VALUE: k.select(total.equals(0.0), empty, logarithm)}
+                k.evaluate(problem.statistics, [self.batch, first + row, 0], Lanes(-1, 1), given)
+            (self.totals + row * k.lanes).store(self._inverse(row))
+
+        def mean(row: Index, column: Index) -> IrValue:
+            sums = (self.sums + (row * self.sum_stride + column)).load()
+            return sums if problem.weights else sums * (self.totals + row * k.lanes).load()
+
+        store_block(k, problem.result, self.batch, first, count, mean)

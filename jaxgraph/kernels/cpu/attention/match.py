@@ -1,82 +1,246 @@
-"""Match attention by its structure: MatMul, anything elementwise, SoftMax, the same, MatMul."""
+"""Match attention and its gradient by their structure: MatMuls, a SoftMax, anything elementwise."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from jaxgraph.graph import DType, Op, Tensor
 from jaxgraph.kernels.candidate import Candidate, Declined, Unrelated
-from jaxgraph.kernels.cpu.attention.forward import Attention, attention_tiles, write_attention
+from jaxgraph.kernels.cpu.attention.backward import plan_gradient, write_gradient
+from jaxgraph.kernels.cpu.attention.forward import attention_tiles, write_attention
+from jaxgraph.kernels.cpu.attention.frame import Frame, Reader, one_per_batch, shared_rows
+from jaxgraph.kernels.cpu.attention.operands import AttentionRegion
+from jaxgraph.kernels.cpu.attention.problem import Attention, AttentionGradient, Mixing
+from jaxgraph.kernels.cpu.elementwise.chain import Chain
+from jaxgraph.kernels.cpu.elementwise.second_pass import sum_of_splits
+from jaxgraph.kernels.cpu.expr.from_jaxpr import without_rounding
 from jaxgraph.kernels.cpu.expr.nodes import Expr, literal, placeholder
 from jaxgraph.kernels.cpu.gemm.product import Product, float_microkernel, with_bias
-from jaxgraph.kernels.cpu.region import Region
+from jaxgraph.kernels.cpu.region import Region, indexed_as_placeholders
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.step import Step
-from jaxgraph.ops import traits_of
+from jaxgraph.passes.scores import ScoreOps, score_ops
 
-_FINE_TYPES = {DType.f32, DType.bf16, DType.f16}
 _SCALING_AND_MASKING = {"add", "sub", "mul", "div", "select_n"}
 
 
 def attention(scope: CpuScope, first: Op) -> Iterator[Candidate]:
-    region = Region(scope, first)
-    scoring = Product.of(first, *map(region.read, first.inputs[:2]))
-    keys = scoring.shape[-1]
-
-    def reader(kind: str, tensor: Tensor, value: Expr) -> tuple[Op, Expr]:
-        op = scope.only_reader(tensor)
-        if not op or op.kind != kind or op.inputs[0] != tensor or tensor in op.inputs[1:]:
-            raise Unrelated(f"no {kind} is the only reader of its result")
-        if tensor.shape[-1:] != (keys,) or not value.follows_placeholders:
-            raise Declined("the scores are transposed on their way")
-        return op, value
-
-    seed = {first.outputs[0]: with_bias(region, first, placeholder(scoring.shape))}
-    softmax, scores = region.follow(seed, lambda tensor, value: reader("SoftMax", tensor, value))
-    if softmax.attrs["axis"] not in (-1, softmax.inputs[0].rank - 1):
-        raise Declined("the SoftMax is not over the keys")
-    region.add(softmax)
-    before = {op.id for op in region.ops}
-    probabilities, *statistics = softmax.outputs
-    seed = {probabilities: placeholder(probabilities.shape)}
-    second, weights = region.follow(seed, lambda tensor, value: reader("MatMul", tensor, value))
-    between = [op for op in region.ops if op.id not in before]
-    types = {op.outputs[0].dtype for op in (softmax, *between)}
-    # Reshapes and casts to these types change no value by more than the product's own rounding.
-    only_moved = all(traits_of(op).moves and not traits_of(op).permutes for op in between)
-    plain = only_moved and types <= _FINE_TYPES
-    region.add(second)
-    mixing = Product.of(second, weights, region.read(second.inputs[1]))
-    if second.attrs["transpose_a"] or math.prod(mixing.left.shape) != probabilities.size:
-        raise Declined("the second MatMul transposes or repeats the probabilities")
-    if probabilities.size * scoring.left.shape[-1] < scope.costs.least_products:
+    found = score_ops(scope.graph, first, scope.positions)
+    if not found or not all(map(scope.is_free, found.ops)):
+        raise Unrelated("its result does not pass through a SoftMax to another MatMul")
+    stored = _stored(scope, found)
+    region = AttentionRegion(scope, *found.ops)
+    frame = Frame(region, found)
+    readers = [frame.reader(op) for op in found.readers]
+    if math.prod(frame.shape) * frame.scoring.product.left.shape[-1] < scope.costs.least_products:
         raise Declined("it is too small to repay a kernel")
+    if found.gradient_product:
+        yield _backward(region, found, frame, readers, stored)
+    elif len(readers) > 1:
+        raise Declined("several MatMuls read the probabilities")
+    elif readers[0].over_keys:
+        yield _forward(region, found, frame, readers[0])
+    elif frame.shape[0] > 1:  # the gradient of the values alone
+        yield _backward(region, found, frame, readers, stored)
+    else:
+        raise Declined("the SoftMax is not over the keys")
 
-    rows = math.gcd(scoring.shape[1], mixing.shape[1])
-    scoring, mixing = scoring.with_rows(rows), mixing.with_rows(rows)
-    seed = {second.outputs[0]: with_bias(region, second, placeholder(mixing.shape))}
-    output, result = region.result(seed, mixing.shape)
+
+def _stored(scope: CpuScope, found: ScoreOps) -> list[Tensor]:
+    """The gradients of the scores that other ops need. They may need nothing else of that size."""
+    inside, stored = {op.id for op in found.ops}, []
+    for op in (*found.sources, *found.inner):
+        for tensor in op.outputs[:1] if op.kind == "SoftMax" else op.outputs:
+            readers = scope.graph.consumers[tensor.id]
+            if scope.must_write(tensor.id) or any(each.id not in inside for each in readers):
+                if op not in found.gradients or len(op.outputs) > 1:
+                    raise Unrelated(f"the result of its {op.kind} is needed elsewhere too")
+                stored.append(tensor)
+    return stored
+
+
+def _forward(region: AttentionRegion, found: ScoreOps, frame: Frame, reader: Reader) -> Candidate:
+    scope, softmax, scoring = region.scope, found.first("SoftMax"), frame.scoring.product
+    assert softmax
+    keys = _by_batch(scoring)
+    rows = shared_rows(keys.shape[0], [keys, reader.other])
+    shape = keys.shape[0] // rows, rows, frame.shape[-1]
+    plain = reader.weights
+    # These types change no value by more than the product's own rounding.
+    while (unrounded := without_rounding(plain, DType.bf16, DType.f16)) is not plain:
+        plain = unrounded
+    if len({x.name for x in reader.weights.placeholders()}) > 1:
+        raise Declined("the probabilities meet the scores again")
+    (result,) = _results(region, found, [reader])
+    statistics = softmax.outputs[1:]
+    stores = (frame.statistics(softmax, scope.store(placeholder(t.shape), t)) for t in statistics)
     problem = Attention(
-        queries=scoring.left,
-        keys=scoring.right,
-        values=mixing.right,
-        scores=_by_reciprocals(scores.reshape(*scoring.shape)),
-        weights=None if plain else mixing.left,
-        result=result,
-        statistics=next(
-            (scope.store(placeholder((*scoring.shape[:2], 1)), t) for t in statistics), None
-        ),
+        queries=scoring.left.reshape(*shape[:2], -1),
+        keys=one_per_batch(keys, rows),
+        values=one_per_batch(reader.other, rows),
+        scores=_scores(frame, softmax).reshape(*shape),
+        weights=None if plain.op == "placeholder" else reader.weights.reshape(*shape),
+        result=_in_order(reader.lines.by_row(result).reshape(*shape[:2], -1)),
+        statistics=next((_in_order(x.reshape(*shape[:2], 1)) for x in stores), None),
         empty_rows_are_zero=softmax.attrs["mode"] == "inf_as_zero",
-        microkernels=(float_microkernel(scope, first), float_microkernel(scope, second)),
+        microkernels=(
+            float_microkernel(scope, found.product),
+            float_microkernel(scope, reader.oriented.op),
+        ),
     )
     name = "attention" + problem.microkernels[0].suffix
     cycles, *tiles = attention_tiles(scope.target, problem)
 
     def emit() -> list[Step]:
-        k = scope.kernel(output, *statistics)
+        k = scope.kernel(result.destination, *statistics)
         write_attention(k, problem, cycles, *tiles)
         return [k.finish(region.ops, name)]
 
-    yield region.candidate(name, emit, cycles / 2)
+    return region.candidate(name, emit, cycles / 2)
+
+
+def _backward(
+    region: AttentionRegion,
+    found: ScoreOps,
+    frame: Frame,
+    readers: Sequence[Reader],
+    stored: Sequence[Tensor],
+) -> Candidate:
+    scope, name = region.scope, "attention_backward"
+    softmax, gradient = found.first("SoftMax"), found.first("SoftMaxBackward")
+    if softmax and len(softmax.outputs) > 1:
+        raise Declined("the SoftMax gives statistics beside a gradient")
+    # Each product as its operands by line: [lines, depth] and [lines, keys, depth].
+    scoring = frame.scoring.product
+    products = [(scoring.left.reshape(-1, scoring.left.shape[-1]), _by_batch(scoring))]
+    if frame.incoming:
+        product, lines = frame.incoming
+        products.append((lines.by_row(product.left), lines.by_batch(product.right)))
+    results = [
+        reader.lines.by_row(result) if reader.over_keys else reader.lines.by_batch(result)
+        for reader, result in zip(readers, _results(region, found, readers, stored), strict=True)
+    ]
+    pairs = list(zip(readers, results, strict=True))
+    by_batch = [reader.other if reader.over_keys else result for reader, result in pairs]
+    rows = shared_rows(math.prod(frame.shape[:2]), [*(right for _, right in products), *by_batch])
+    if any(reader.lines.rows != rows for reader in readers if not reader.over_keys):
+        raise Declined("a gradient sums over queries that have different keys")
+
+    def in_rows(x: Expr) -> Expr:
+        return x.reshape(-1, rows, x.shape[-1])
+
+    def mixing(reader: Reader, result: Expr) -> Mixing:
+        if reader.over_keys:
+            other, result = one_per_batch(reader.other, rows), in_rows(result)
+        else:
+            other, result = in_rows(reader.other).swapped, one_per_batch(result, rows)
+        return Mixing(in_rows(reader.weights), other, _in_order(result))
+
+    first, *second = (
+        Product(in_rows(left), one_per_batch(right, rows)) for left, right in products
+    )
+    problem = AttentionGradient(
+        scoring=first,
+        incoming=second[0] if second else None,
+        scores=in_rows(_scores(frame, softmax)) if softmax else None,
+        row_terms=in_rows(frame.row_terms(gradient)) if gradient else None,
+        over_keys=[mixing(reader, result) for reader, result in pairs if reader.over_keys],
+        over_rows=[mixing(reader, result) for reader, result in pairs if not reader.over_keys],
+        stored=[in_rows(frame.arranged(scope.store(frame.value(t), t))) for t in stored],
+        empty_rows_are_zero=bool(softmax and softmax.attrs["mode"] == "inf_as_zero"),
+    )
+    plan = plan_gradient(scope.target, problem)
+    problem, second_passes = _in_splits(scope, problem, plan.splits)
+
+    def emit() -> list[Step]:
+        stores = [*(each.result for each in problem.mixings), *problem.stored]
+        k = scope.kernel(*(store.destination for store in stores))
+        write_gradient(k, problem, plan)
+        return [k.finish(region.ops, name), *(x.step(scope, region.ops) for x in second_passes)]
+
+    return region.candidate(name, emit, plan.cycles / len(products + pairs))
+
+
+def _in_splits(
+    scope: CpuScope, problem: AttentionGradient, splits: int
+) -> tuple[AttentionGradient, list[Chain]]:
+    """Tasks that share a batch store their sums over the rows apart, for second kernels to add."""
+    if splits == 1:
+        return problem, []
+    mixings, second_passes = [], []
+    for mixing in problem.over_rows:
+        batches, keys, columns = mixing.result.shape
+        parts = scope.temporary(DType.f32, splits, batches, keys, columns)
+        store = scope.store(placeholder((splits * batches, keys, columns)), parts)
+        mixings.append(replace(mixing, result=store))
+        second_passes.append(sum_of_splits(scope, parts, mixing.result))
+    return replace(problem, over_rows=mixings), second_passes
+
+
+def _by_batch(scoring: Product) -> Expr:
+    return scoring.with_rows(1).right
+
+
+def _scores(frame: Frame, softmax: Op) -> Expr:
+    return _by_reciprocals(frame.arranged(frame.value(softmax.inputs[0])))
+
+
+def _in_order(store: Expr) -> Expr:
+    """After its elements were rearranged, each takes the sum at its own index again."""
+    return store.filled(placeholder(store.shape))
+
+
+def _results(
+    region: AttentionRegion,
+    found: ScoreOps,
+    readers: Sequence[Reader],
+    stored: Sequence[Tensor] = (),
+) -> list[Expr]:
+    """Each product's store, in that product's shape, with the elementwise ops that follow it.
+
+    The kernel runs in the place of its last op, so they must all come before any op that needs one
+    of its results.
+    """
+    scope, graph = region.scope, region.scope.graph
+    limit, last = len(graph.ops), max(scope.positions[op.id] for op in found.readers)
+    is_alone = len(readers) + len(stored) == 1
+    while True:
+        parts = [_followed(scope, reader, limit, None if is_alone else found) for reader in readers]
+        written = [*stored, *(store.destination for _, store in parts)]
+        inside = {op.id for part, _ in parts for op in part.ops} | {op.id for op in found.ops}
+        needs = (op for t in written for op in graph.consumers[t.id] if op.id not in inside)
+        first_need = min((scope.positions[op.id] for op in needs), default=len(graph.ops))
+        if first_need < last:
+            raise Declined("one of its results is needed before its last MatMul")
+        if all(scope.positions[part.ops[-1].id] < first_need for part, _ in parts):
+            break
+        limit = first_need
+    for part, _ in parts:
+        region.absorb(part)
+    return [store for _, store in parts]
+
+
+def _followed(
+    scope: CpuScope, reader: Reader, limit: int, siblings: ScoreOps | None
+) -> tuple[Region, Expr]:
+    """One product's epilogue, which ends before `limit`, and needs nothing of its `siblings`."""
+    op, shape = reader.oriented.op, reader.oriented.product.shape
+    part = Region(scope, op)
+    start = scope.positions[siblings.product.id] if siblings else len(scope.graph.ops)
+
+    def may_read(tensor: Tensor) -> bool:
+        writer = scope.graph.producers.get(tensor.id)
+        return not writer or tensor.id in scope.constants or scope.positions[writer.id] < start
+
+    def finish(tensor: Tensor, value: Expr) -> Expr:
+        sources = (x.source for x in value.nodes() if x.op == "load")
+        is_ready = all(may_read(source) for source in sources if isinstance(source, Tensor))
+        if scope.positions[part.ops[-1].id] >= limit or not is_ready:
+            raise Declined("an operand of its last ops comes too late")
+        return indexed_as_placeholders(scope.store(value, tensor), shape)
+
+    sums = with_bias(part, op, reader.oriented.as_result(placeholder(shape)))
+    return part, part.follow({op.outputs[0]: sums}, finish)
 
 
 def _by_reciprocals(scores: Expr) -> Expr:

@@ -46,6 +46,8 @@ class Costs:
     split_k_depth: int  # that repays a second kernel
     split_k_sums: int  # for each thread, under which there are too few to share
     attention_task_tiles: int
+    attention_gradient_rows: int  # in a block, whose scores are kept whole
+    attention_split_rows: int  # what sharing a head with other tasks costs each, in rows of work
 
     # Convolutions.
     winograd_tiles: tuple[int, int]  # in a block: few stay in L2, many hide large weights' trip
@@ -108,6 +110,8 @@ ZEN5 = Costs(
     split_k_depth=8192,
     split_k_sums=512,
     attention_task_tiles=16,
+    attention_gradient_rows=96,
+    attention_split_rows=16,
     winograd_tiles=(16, 40),
     winograd_transform=3.5,
     winograd_margin=0.8,

@@ -1,0 +1,50 @@
+"""What attention and its gradient both do with rows: the steps of a softmax, and their stores."""
+
+import math
+from collections.abc import Callable
+
+from jaxgraph.kernels.cpu.expr.nodes import VALUE, Expr
+from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
+from jaxgraph.kernels.cpu.loops import sweep
+from jaxgraph.kernels.cpu.vector import math as fn
+from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue
+
+
+def shift_of(largest: IrValue) -> IrValue:
+    """What is subtracted from the scores of a row, which may all be -inf."""
+    return largest.k.select(largest.equals(-math.inf), 0.0, largest)
+
+
+def exponential(score: IrValue, shift: IrValue) -> IrValue:
+    return fn.exp2((score - shift) * fn.LOG2_E)
+
+
+def inverse_of(empty_rows_are_zero: bool, sums: IrValue) -> IrValue:
+    """Of the total of all lanes."""
+    total = fn.across(sums, IrValue.__add__)
+    return 1.0 / (total.k.select(total.equals(0.0), 1.0, total) if empty_rows_are_zero else total)
+
+
+def store_block(
+    k: KernelBuilder,
+    result: Expr,
+    batch: Index,
+    first: Index,
+    lines: Index,
+    read: Callable[[Index, Index], IrValue],
+) -> None:
+    """Some lines of [batch, lines, columns]. `read(line, column)` gives sums along one of them."""
+    place, columns = result.place, result.shape[-1]
+    is_transposed = place.stride(-1, k.lanes) != 1 and place.leaf_view.inner_stride(-2) == 1
+
+    def along(line: Index, column: Index, count: Count, sums: IrValue) -> None:
+        k.evaluate(result, [batch, first + line, column], Lanes(-1, count), {VALUE: sums})
+
+    def across(column: Index, line: Index, count: Count, sums: IrValue) -> None:
+        lanes = Lanes(-2, count, aligned=isinstance(first, int))
+        k.evaluate(result, [batch, first + line, column], lanes, {VALUE: sums})
+
+    if is_transposed:
+        sweep(k, columns, lines, lambda column, line, _: read(line, column), across, True)
+    else:
+        sweep(k, lines, columns, lambda line, column, _: read(line, column), along, False)
