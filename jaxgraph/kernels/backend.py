@@ -32,5 +32,8 @@ class Backend(Protocol):
     ) -> list[jax.Array]:
         """While tracing: arrays of any content, which XLA makes only `after` some others."""
 
+    def compiling_ahead(self, cache: CodeCache) -> AbstractContextManager[None]:
+        """Meanwhile, its own kernels compile on other threads as soon as they are written."""
+
     def poisoning(self) -> AbstractContextManager[None]:
         """Meanwhile, its own kernels spoil their results' memory before they start."""

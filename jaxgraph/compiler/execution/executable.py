@@ -21,6 +21,7 @@ from jaxgraph.compiler.partitions.transfers import Copies, find_transfers, moved
 from jaxgraph.compiler.planning.extensions import optimized
 from jaxgraph.compiler.planning.plan import make_plan
 from jaxgraph.graph import DType, Graph
+from jaxgraph.kernels.backends import backend_for
 from jaxgraph.kernels.step import generated_code
 from jaxgraph.ops import storage
 
@@ -35,11 +36,12 @@ class Executable:
         traces.note_signature()
         graph, options = optimized(graph, constants.given, options)
         self.graph, self.device = graph, find_device(options.engine)
-        self.plan = make_plan(graph, constants.given, options, declared)
-        self.partitions = make_partitions(self.plan, options)
-        codes = generated_code([*self.plan.folded, *self.plan.steps])
         cache = partial(artefacts.object_code, disk)
-        shared_ms = sum(code.compile_ms for code in codes if not code.load(cache))
+        with backend_for(self.device).compiling_ahead(cache):
+            self.plan = make_plan(graph, constants.given, options, declared)
+            self.partitions = make_partitions(self.plan, options)
+            codes = generated_code([*self.plan.folded, *self.plan.steps])
+            shared_ms = sum(code.compile_ms for code in codes if not code.load(cache))
         self.constants = constants.resolve(self.plan, disk)
         # Constants wait on the device of the partition that reads them.
         self.resident = [

@@ -16,7 +16,8 @@ from jaxgraph.compiler.planning.bodies import PlannedBody
 from jaxgraph.compiler.planning.plan import plan_body
 from jaxgraph.frontend.jax_import import values
 from jaxgraph.frontend.jax_import.importer import import_jaxpr
-from jaxgraph.kernels.step import generated_code
+from jaxgraph.kernels.backends import backend_for
+from jaxgraph.kernels.step import generated_code, uncached
 from jaxgraph.ops import storage
 
 _LEAST_FOLDED_BYTES = 1 << 16  # of closed-over arrays; less is quicker to pack in every call
@@ -24,8 +25,12 @@ _LEAST_FOLDED_BYTES = 1 << 16  # of closed-over arrays; less is quicker to pack 
 
 def lower(context: Any, operands: Sequence[Any], jaxpr: Any, options: Options) -> Any:
     function = core.jaxpr_as_fun(jaxpr)
-    # The user's strictness is about the user's code, which has been traced by now.
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    with (
+        # The user's strictness is about the user's code, which has been traced by now.
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        backend_for(find_device("cpu")).compiling_ahead(uncached),
+    ):
         if _stays_in_this_process_on_one_device(context.module_context):
             planned = plan_body(import_jaxpr(jaxpr), 0, options)
             codes = generated_code([*planned.folded, *planned.steps])

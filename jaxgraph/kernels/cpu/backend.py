@@ -1,7 +1,7 @@
 """A CPU's candidates: generated kernels, whose cost is in cycles of one core."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,7 @@ from jaxgraph.kernels.cpu.gemm.matmul import gated_matmul, matmul
 from jaxgraph.kernels.cpu.pool.match import avg_pool, interpolate, max_pool, max_pool_gradient
 from jaxgraph.kernels.cpu.reduce.group_norm import group_norm
 from jaxgraph.kernels.cpu.reduce.match import reduction
-from jaxgraph.kernels.cpu.runtime.code import ffi_is_known, poisoning
+from jaxgraph.kernels.cpu.runtime.code import compiling_ahead, ffi_is_known, poisoning
 from jaxgraph.kernels.cpu.runtime.unwritten import unwritten
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.target.description import Target
@@ -107,6 +107,9 @@ class CpuBackend:
         if self._target is None:
             return [jnp.zeros(spec.shape, spec.dtype) for spec in specs]
         return unwritten(self._target, specs, cache, after)
+
+    def compiling_ahead(self, cache: CodeCache) -> AbstractContextManager[None]:
+        return compiling_ahead(self._target.threads, cache) if self._target else nullcontext()
 
     def poisoning(self) -> AbstractContextManager[None]:
         return poisoning()

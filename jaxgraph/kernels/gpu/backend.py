@@ -52,5 +52,8 @@ class GpuBackend:
     ) -> list[jax.Array]:
         return [jnp.zeros(spec.shape, spec.dtype) for spec in specs]
 
+    def compiling_ahead(self, cache: CodeCache) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def poisoning(self) -> AbstractContextManager[None]:
         return nullcontext()

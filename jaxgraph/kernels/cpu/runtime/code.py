@@ -8,8 +8,10 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import jax
@@ -33,6 +35,7 @@ class Code:
         self.key, self.text, self.target, self.entry = key, text, target, entry
         self.compile_ms = 0.0
         self.library: jit.Library | None = None
+        self._ahead: Future[bytes] | None = None
 
     @staticmethod
     def of(text: str, target: Target, *entry: int) -> "Code":
@@ -40,7 +43,10 @@ class Code:
         digest = hashlib.sha256(repr((text, target.cpu, target.features, entry)).encode()).digest()
         key = int.from_bytes(digest[:8]) >> 1 or 1
         with _lock:
-            return _live.setdefault(key, Code(key, text, target, entry))
+            code = _live.setdefault(key, Code(key, text, target, entry))
+            if (submit := _submit.get()) and not (code.library or code._ahead):
+                code._ahead = submit(code)
+            return code
 
     def __reduce__(self) -> tuple[object, ...]:
         return Code.of, (self.text, self.target, *self.entry)
@@ -50,8 +56,10 @@ class Code:
         with _lock:
             if self.library is not None:
                 return False
-            start = time.perf_counter()
-            library = _library(self.text, self.target, cache)
+            ahead, self._ahead = self._ahead, None
+            is_under_way = ahead and not ahead.cancel()
+            object_code = ahead.result() if ahead and is_under_way else self.compile(cache)
+            library = jit.Library(object_code, self.target)
             table = _table(self.target, cache)
             slots = ((self.key + n) % len(table) for n in range(len(table)))
             # An interrupted load may have left a row with this key, and without its code.
@@ -59,8 +67,13 @@ class Code:
             row[scheduler.TASK_FUNCTION :] = [library.address("task"), *self.entry]
             row[scheduler.KEY], self.library = self.key, library
             weakref.finalize(self, row.__setitem__, scheduler.KEY, 0).atexit = False
-            self.compile_ms = (time.perf_counter() - start) * 1e3
             return True
+
+    def compile(self, cache: CodeCache) -> bytes:
+        start = time.perf_counter()
+        object_code = _object_code(self.text, self.target, cache)
+        self.compile_ms = (time.perf_counter() - start) * 1e3
+        return object_code
 
     def assembly(self) -> str:
         return jit.assembly(self.text, self.target)
@@ -72,9 +85,23 @@ class Code:
         return jax.ffi.ffi_call(FFI_TARGET, list(results))(*operands, key=np.int64(self.key))
 
 
-def _library(text: str, target: Target, cache: CodeCache) -> jit.Library:
-    code = cache((target.cpu, target.features, text), lambda: jit.object_code(text, target))
-    return jit.Library(code, target)
+_submit: ContextVar[Callable[[Code], Future[bytes]] | None] = ContextVar("submit", default=None)
+
+
+@contextmanager
+def compiling_ahead(threads: int, cache: CodeCache) -> Iterator[None]:
+    """Meanwhile, other threads compile each kernel that this one writes, for `load` to find."""
+    pool = ThreadPoolExecutor(threads, "jaxgraph-compile")
+    token = _submit.set(lambda code: pool.submit(code.compile, cache))
+    try:
+        yield
+    finally:
+        _submit.reset(token)
+        pool.shutdown(cancel_futures=True)
+
+
+def _object_code(text: str, target: Target, cache: CodeCache) -> bytes:
+    return cache((target.cpu, target.features, text), lambda: jit.object_code(text, target))
 
 
 def _keep_loaded() -> None:
@@ -117,7 +144,8 @@ def _table(target: Target, cache: CodeCache) -> "ctypes.Array[ctypes.Array[ctype
     """The table of loaded kernels. The first use registers the handler, for good."""
     if not _tables:
         table = (ctypes.c_int64 * scheduler.ENTRY_WORDS * scheduler.TABLE_SLOTS)()
-        library = _library(scheduler.scheduler_module(target.unit), target, cache)
+        object_code = _object_code(scheduler.scheduler_module(target.unit), target, cache)
+        library = jit.Library(object_code, target)
         setup = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
         if setup(library.address("setup"))(table, ctypes.byref(_poisoners)):
             raise MemoryError("no thread-local key is left for the kernels' scratch")

@@ -1,7 +1,9 @@
 """From LLVM text to machine code in this process."""
 
-from collections.abc import Iterator
+import ctypes
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -12,9 +14,29 @@ llvm.initialize_native_asmprinter()
 llvm.initialize_native_asmparser()
 
 
+class _Unlocked(NamedTuple):
+    """llvmlite holds one lock around all of LLVM, though modules in two contexts share nothing."""
+
+    run_passes: Callable[..., Any]
+    emit: Callable[..., Any]
+
+
+def _find_unlocked() -> _Unlocked | None:
+    """Without its private way to these two slow calls, kernels compile one at a time."""
+    try:
+        library = llvm.ffi.lib
+        wrappers = library.LLVMPY_RunNewModulePassManager, library.LLVMPY_TargetMachineEmitToMemory
+        return _Unlocked(*(wrapper._cfn for wrapper in wrappers))
+    except AttributeError:
+        return None
+
+
+_unlocked = _find_unlocked()
+
+
 def object_code(text: str, target: Target) -> bytes:
     with _optimised(text, target) as (module, machine):
-        return bytes(machine.emit_object(module))
+        return _emit_object(machine, module)
 
 
 def assembly(text: str, target: Target) -> str:
@@ -38,6 +60,20 @@ class Library:
         self._engine.detach()
 
 
+def _emit_object(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
+    if not _unlocked:
+        return bytes(machine.emit_object(module))
+    library = llvm.ffi.lib
+    with llvm.ffi.OutputString() as error:
+        if not (buffer := _unlocked.emit(machine, module, 1, error)):
+            raise RuntimeError(str(error))
+    try:
+        start, size = library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
+        return ctypes.string_at(start, size)
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
 def _machine(target: Target) -> llvm.TargetMachine:
     return llvm.Target.from_default_triple().create_target_machine(
         target.cpu, target.features, opt=2, jit=True
@@ -58,7 +94,10 @@ def _optimised(text: str, target: Target) -> Iterator[tuple[llvm.ModuleRef, llvm
         tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
         builder = llvm.create_pass_builder(machine, tuning)
         passes = builder.getModulePassManager()
-        passes.run(module, builder)
+        if _unlocked:
+            _unlocked.run_passes(passes, module, builder)
+        else:
+            passes.run(module, builder)
         _free(passes)
         yield module, machine
 
