@@ -261,6 +261,13 @@ def softmax(g, kind, x):
     return g.op(kind, x, axis=axis)
 
 
+@recipe("LogSumExp LogSumExpBackward", SOME_AXIS)
+def log_sum_exp(g, kind, x):
+    axis = -1 if g.chance() else any_axis(g, x)
+    dy = [g.new(result_shape("LogSumExp", [x.shape], axis=axis))] if "Backward" in kind else []
+    return g.op(kind, x, *dy, axis=axis)
+
+
 def vectors(g, count, shape):
     return [g.new(shape, "f32", constant=0.6) for _ in range(count)]
 

@@ -1,4 +1,4 @@
-"""SoftMax and LogSoftmax, forward and backward."""
+"""SoftMax, LogSoftmax and LogSumExp, forward and backward."""
 
 import math
 from functools import partial
@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxgraph.graph import Op
 from jaxgraph.ops.attributes import Attribute, expect_shape, resolve_axis
-from jaxgraph.ops.numerics import rounded_operand, select
+from jaxgraph.ops.numerics import minimum, rounded_operand, select
 from jaxgraph.ops.reduction import fast_max_over, sum_over
 from jaxgraph.ops.registry import op, reduction_length
 from jaxgraph.ops.sizes import Goal, wants_size
@@ -84,3 +84,28 @@ def softmax_backward(dy: Array, y: Array, *, axis: int = 1) -> Array:
 def log_softmax_backward(dy: Array, y: Array, *, axis: int = -1) -> Array:
     expect_shape("y", y.shape, dy.shape)
     return dy - lax.exp(y) * sum_over(dy, [resolve_axis(axis, y.ndim)])
+
+
+def _exponentials(x: Array, axis: int) -> tuple[Array, Array, Array]:
+    """Each row's shift, the exponentials of x less that, and their sum. No infinity is a shift."""
+    maximum = fast_max_over(lax.stop_gradient(x), [axis])
+    shift = select(lax.is_finite(maximum), maximum, 0.0)
+    # As `rounded_operand`, but a NaN stays, since an infinite sum is a result here.
+    weights = lax.exp(minimum(x, lax.full_like(x, np.finfo(np.float32).max)) - shift)
+    return shift, weights, sum_over(weights, [axis])
+
+
+@op("LogSumExp", _softmax(wants=wants_size(_LOGITS)))
+def log_sum_exp(x: Array, *, axis: int = -1) -> Array:
+    shift, _, total = _exponentials(x, resolve_axis(axis, x.ndim))
+    return lax.log(total) + shift
+
+
+@op(
+    "LogSumExpBackward",
+    _gradient(gradient_of="LogSumExp", roles=["data", "gradient"], wants=wants_size(_LOGITS)),
+)
+def log_sum_exp_backward(x: Array, dy: Array, *, axis: int = -1) -> Array:
+    _, weights, total = _exponentials(x, resolve_axis(axis, x.ndim))
+    expect_shape("dy", dy.shape, total.shape)
+    return weights * (dy / total)

@@ -262,8 +262,8 @@ def _gelu_slope(x: Array, *, mode: GeluMode) -> Array:
     gate = _gelu_gate(x, mode)
     if mode == "gelu_erf":
         return gate + x * lax.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
-    x = clamp(x, min=-20, max=20)  # the gate is flat out there, and the cube must not overflow
-    return gate * (1 + 2 * _GELU_SCALE * x * (1 - gate) * (1 + 3 * _GELU_CUBIC * x * x))
+    square = lax.min(x * x, np.float32(400))  # the gate is flat out there; this must not overflow
+    return gate + x * (gate * (1 - gate)) * (2 * _GELU_SCALE * (1 + 3 * _GELU_CUBIC * square))
 
 
 @_backward("HardSigmoid", gated=True)

@@ -9,6 +9,9 @@ from jaxgraph.graph.errors import blame
 from jaxgraph.graph.logarithms import with_direct_logarithms
 from jaxgraph.passes.attention import recompute_scores
 from jaxgraph.passes.context import Context
+from jaxgraph.passes.raising.activations import gate_by_relu, raise_gelu
+from jaxgraph.passes.raising.norms import raise_norms
+from jaxgraph.passes.raising.softmax import raise_softmax
 from jaxgraph.passes.sharing import share_repeats
 
 # Either gives back the very graph that it got, if it finds nothing to change.
@@ -20,7 +23,15 @@ def direct_logarithms(graph: Graph, context: Context) -> Graph:
     return with_direct_logarithms(graph)
 
 
-BUILT_IN: tuple[Pass, ...] = (direct_logarithms, share_repeats, recompute_scores)
+BUILT_IN: tuple[Pass, ...] = (
+    direct_logarithms,  # first, since it would change the Log of a softmax that was spelt out
+    raise_softmax,
+    raise_norms,
+    raise_gelu,
+    gate_by_relu,
+    share_repeats,
+    recompute_scores,
+)
 
 
 def optimize(graph: Graph, context: Context) -> Graph:
