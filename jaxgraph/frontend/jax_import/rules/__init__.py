@@ -3,10 +3,13 @@
 from jaxgraph.frontend.jax_import.rules import (  # noqa: F401
     arithmetic,
     convolution,
+    gather,
+    logic,
     movement,
     pooling,
     products,
     reductions,
+    slicing,
 )
 from jaxgraph.frontend.jax_import.rules.registry import RULES, Site
 

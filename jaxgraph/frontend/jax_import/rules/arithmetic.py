@@ -3,18 +3,34 @@
 import math
 from collections.abc import Sequence
 
-from jaxgraph.frontend.jax_import.rules.registry import FLOATS, Site, float_rule, rule
+from jaxgraph.frontend.jax_import.rules.registry import (
+    FLOATS,
+    INTEGERS,
+    VALUES,
+    Site,
+    float_rule,
+    rule,
+)
 from jaxgraph.graph import DType, Shape, Tensor
 
 _SAME_MEANING = {
     "abs": "Abs",
     "add": "Add",
     "add_any": "Add",
+    "ceil": "Ceil",
+    "cos": "Cos",
     "div": "Divide",
+    "erf": "Erf",
+    "erfc": "Erfc",
     "exp": "Exp",
+    "expm1": "Expm1",
+    "floor": "Floor",
     "log": "Log",
+    "log1p": "Log1p",
     "logistic": "Sigmoid",
     "min": "Minimum",
+    "sign": "Sign",
+    "sin": "Sin",
     "sqrt": "Sqrt",
     "square": "Square",
     "sub": "Subtract",
@@ -97,15 +113,14 @@ def round_even(site: Site, x: Tensor) -> Tensor | None:
 def convert(site: Site, x: Tensor) -> Tensor | None:
     if x.dtype == site.dtype:
         return x
-    if site.dtype in FLOATS and (x.dtype in FLOATS or x.dtype in (DType.s32, DType.s8, DType.u8)):
+    if site.dtype in FLOATS and x.dtype in (*FLOATS, *INTEGERS):
         return site.emit.elementwise("TypeCast", x, dtype=site.dtype)
     return None
 
 
 @rule("select_n")
 def select(site: Site, which: Tensor, *choices: Tensor) -> Tensor | None:
-    takes_type = site.dtype in (*FLOATS, DType.s32, DType.s8, DType.u8)
-    if which.dtype != DType.boolean or len(choices) != 2 or not takes_type:
+    if which.dtype != DType.boolean or len(choices) != 2 or site.dtype not in VALUES:
         return None
     emit = site.emit
     if (chosen := emit.number(which)) is not None:
