@@ -13,7 +13,7 @@ from jaxgraph.passes.raising.surroundings import FLOATS
 from jaxgraph.reference import Array
 
 _MOST_STEPS = 8  # from a cotangent to its first meeting with an inner tensor
-_MOST_FAILURES = 12
+_MOST_FAILURES = 48
 
 
 @dataclass(frozen=True)

@@ -138,7 +138,9 @@ def _norms(standard: _Standardized, plain: Probe, possible: Sequence[Form]) -> I
     for form, gamma in itertools.islice(gains, _MOST_GAINS):
         y = standard.y * gamma.array
         scaled = plain.run(gamma, Wanted(y, dims))
-        norm = _Norm(form, scaled, [*inner, *scaled.latest], gamma)
+        # Other layers may share gamma, so its own readers say nothing about this one.
+        products = [v for v in scaled.latest if plain.around.source(v.tensor) != gamma.tensor]
+        norm = _Norm(form, scaled, [*inner, *products], gamma)
         if not scaled.found:
             without_y.append(norm)
             continue

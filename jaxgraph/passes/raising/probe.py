@@ -98,27 +98,38 @@ class Probe:
         around, values, ops = self.around, {**self.values, given.tensor.id: given}, dict(self.ops)
         is_gradient = any(goal.is_gradient for goal in goals)
         own = {given.tensor.id}  # the tensors that follow from it
+        past: set[int] = set()  # those that hold a goal, or follow from one that does
         latest: list[Value] = []
         found: dict[int, Value] = {}
         waiting = [around.positions[op.id] for op in around.readers(given.tensor)]
         while waiting and len(latest) < _MOST_OPS:
             op = around.graph.ops[heapq.heappop(waiting)]
-            is_past = any(t.id in found for t in op.inputs) and op.kind != "StaticReshape"
-            if op.id in ops or (is_past and not is_gradient):
+            operands, result = {t.id for t in op.inputs}, op.outputs[0]
+            is_past, is_reshape = not past.isdisjoint(operands), op.kind == "StaticReshape"
+            if op.id in ops or (is_past and not (is_reshape or is_gradient)):
                 continue
             if (value := self._evaluate(op, values, own if is_gradient else None)) is None:
                 continue
             ops[op.id] = op
             latest.append(value)
-            if self._is_news(op, own, found) and any(goal.is_in(value) for goal in goals):
-                found[value.tensor.id] = value
-            if value.tensor.id not in around.barriers:
-                values[value.tensor.id] = value
-                own.add(value.tensor.id)
-                for reader in around.readers(value.tensor):
+            # Once a goal is found, its sums with other tensors stay as they are.
+            is_own_sum = op.kind == "Add" and operands <= own
+            is_new = (
+                not is_past
+                or is_own_sum
+                or (is_reshape and operands <= found.keys() and not value.rest)
+            )
+            if is_new and any(goal.is_in(value) for goal in goals):
+                found[result.id] = value
+            if is_past or result.id in found:
+                past.add(result.id)
+            if result.id not in around.barriers:
+                values[result.id] = value
+                own.add(result.id)
+                for reader in around.readers(result):
                     heapq.heappush(waiting, around.positions[reader.id])
-        # Those that only lead to another one are of no use.
-        needed = [v for v in found.values() if around.escapes(v.tensor, ops, found)]
+        # One that only leads to another is of no use.
+        needed = [value for value in found.values() if around.escapes(value.tensor, ops, found)]
         return replace(self, values=values, ops=ops, latest=latest, found=needed)
 
     def holders(self, wanted: Wanted) -> list[Value]:
@@ -152,14 +163,6 @@ class Probe:
         shape = op.outputs[0].shape
         dims = self.frame.broadcast(shape, known)
         return None if dims is None else self.frame.project(dims, shape, operand.shape)
-
-    @staticmethod
-    def _is_news(op: Op, own: Container[int], found: Collection[int]) -> bool:
-        """Once a goal is found, its casts and its sums with unknowns stay as they are."""
-        if op.kind == "StaticReshape":
-            return op.inputs[0].id in found
-        is_own_sum = op.kind == "Add" and all(t.id in own for t in op.inputs)
-        return is_own_sum or not any(t.id in found for t in op.inputs)
 
     def _evaluate(
         self, op: Op, values: Mapping[int, Value], terms: Container[int] | None
