@@ -1,6 +1,6 @@
 """What the planner and the compiler ask of a kind of device."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -9,7 +9,7 @@ import jax
 from jaxgraph.graph import Op
 from jaxgraph.kernels.candidate import Candidate, Loser
 from jaxgraph.kernels.scope import Scope
-from jaxgraph.kernels.step import CodeCache
+from jaxgraph.kernels.step import CodeCache, Step
 
 
 class Backend(Protocol):
@@ -31,6 +31,9 @@ class Backend(Protocol):
         self, specs: Sequence[jax.ShapeDtypeStruct], cache: CodeCache, after: Sequence[jax.Array]
     ) -> list[jax.Array]:
         """While tracing: arrays of any content, which XLA makes only `after` some others."""
+
+    def with_arena(self, steps: Sequence[Step], kept: Collection[int]) -> Sequence[Step]:
+        """Steps for one executable that give the same `kept` tensors, with fewer page faults."""
 
     def compiling_ahead(self, cache: CodeCache) -> AbstractContextManager[None]:
         """Meanwhile, its own kernels compile on other threads as soon as they are written."""

@@ -56,7 +56,19 @@ def plan_body(body: Body, invariants: int, options: Options) -> PlannedBody:
     constants = {*body.graph.values, *(t.id for t in body.graph.inputs[:invariants])}
     graph, options = optimized(body.graph, constants, options)
     plan = make_plan(graph, constants, options, declared=False)
-    return PlannedBody(body, plan.folded, plan.steps, plan.orders)
+    steps: Sequence[Step] = plan.steps
+    if not any(map(_calls_python, graph.ops)):  # an exception would strand the arena
+        backend = backend_for(find_device(options.engine))
+        steps = backend.with_arena(steps, {t.id for t in graph.outputs})
+    return PlannedBody(body, plan.folded, steps, plan.orders)
+
+
+def _calls_python(op: Op) -> bool:
+    if not (equation := equation_of(op)):
+        return False
+    inner = (each for body in equation.bodies for each in body.graph.ops)
+    is_callback = traits_of(op).has_effects or "callback" in equation.primitive
+    return is_callback or any(map(_calls_python, inner))
 
 
 def _control_flow(ops: Sequence[Op], options: Options) -> Iterator[Step]:

@@ -1,6 +1,6 @@
 """A CPU's candidates: generated kernels, whose cost is in cycles of one core."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -27,13 +27,14 @@ from jaxgraph.kernels.cpu.gemm.matmul import gated_matmul, matmul
 from jaxgraph.kernels.cpu.pool.match import avg_pool, interpolate, max_pool, max_pool_gradient
 from jaxgraph.kernels.cpu.reduce.group_norm import group_norm
 from jaxgraph.kernels.cpu.reduce.match import reduction
+from jaxgraph.kernels.cpu.runtime.arena import with_arena
 from jaxgraph.kernels.cpu.runtime.code import compiling_ahead, ffi_is_known, poisoning
 from jaxgraph.kernels.cpu.runtime.unwritten import unwritten
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.target.host import host
 from jaxgraph.kernels.scope import Scope
-from jaxgraph.kernels.step import CodeCache
+from jaxgraph.kernels.step import CodeCache, Step
 from jaxgraph.ops import traits_of
 from jaxgraph.ops.windows import Window
 
@@ -107,6 +108,9 @@ class CpuBackend:
         if self._target is None:
             return [jnp.zeros(spec.shape, spec.dtype) for spec in specs]
         return unwritten(self._target, specs, cache, after)
+
+    def with_arena(self, steps: Sequence[Step], kept: Collection[int]) -> Sequence[Step]:
+        return with_arena(steps, kept)
 
     def compiling_ahead(self, cache: CodeCache) -> AbstractContextManager[None]:
         return compiling_ahead(self._target.threads, cache) if self._target else nullcontext()

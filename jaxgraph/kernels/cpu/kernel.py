@@ -5,20 +5,18 @@ from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-import jax
-
 from jaxgraph.graph import DType, Op, Tensor
 from jaxgraph.kernels.candidate import Declined
 from jaxgraph.kernels.cpu.expr.nodes import Expr, Name, Table
 from jaxgraph.kernels.cpu.expr.rules import RULES
 from jaxgraph.kernels.cpu.expr.view import View, offset_along
+from jaxgraph.kernels.cpu.runtime.calls import KernelCall
 from jaxgraph.kernels.cpu.runtime.code import Code
 from jaxgraph.kernels.cpu.runtime.scheduler import KEPT_SCRATCH
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.vector.indices import round_up, unravel
 from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrFunction, IrValue, Variable, module
 from jaxgraph.kernels.cpu.vector.pointer import LINE, Pointer
-from jaxgraph.kernels.orders import to_logical, to_physical
 from jaxgraph.kernels.scope import Scope
 from jaxgraph.kernels.step import Step
 
@@ -271,15 +269,7 @@ class KernelBuilder(IrFunction):
         )
         outputs, inputs = self._outputs, tuple(self._slots[len(self._outputs) :])
         reads, writes = ([self._scope.order(t) for t in side] for side in (inputs, outputs))
-        results = [
-            jax.ShapeDtypeStruct([t.shape[axis] for axis in order], t.dtype.numpy)
-            for t, order in zip(outputs, writes, strict=True)
-        ]
-
-        def lower(*arrays: jax.Array) -> list[jax.Array]:
-            physical = code.call(results, list(map(to_physical, arrays, reads)))
-            return list(map(to_logical, physical, writes))
-
+        lower = KernelCall(code, outputs, reads, writes)
         impl = f"jit_{self.target.name}_{family}"
         key = repr((code.key, reads, writes, [t.type for t in outputs]))
         return Step(tuple(ops), inputs, outputs, lower, key, impl, code)

@@ -1,6 +1,6 @@
 """A GPU's candidates. Their cost is the bytes of an operand, which set a tensor core's rate."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,7 @@ from jaxgraph.kernels.gpu.convolution import cudnn_weights_order, half_convoluti
 from jaxgraph.kernels.gpu.quantized import quantized_product, shielded_product
 from jaxgraph.kernels.gpu.scope import GpuScope
 from jaxgraph.kernels.scope import Scope
-from jaxgraph.kernels.step import CodeCache
+from jaxgraph.kernels.step import CodeCache, Step
 from jaxgraph.ops import traits_of
 
 Route = Callable[[GpuScope, Op], Iterable[Candidate]]
@@ -51,6 +51,9 @@ class GpuBackend:
         self, specs: Sequence[jax.ShapeDtypeStruct], cache: CodeCache, after: Sequence[jax.Array]
     ) -> list[jax.Array]:
         return [jnp.zeros(spec.shape, spec.dtype) for spec in specs]
+
+    def with_arena(self, steps: Sequence[Step], kept: Collection[int]) -> Sequence[Step]:
+        return steps
 
     def compiling_ahead(self, cache: CodeCache) -> AbstractContextManager[None]:
         return nullcontext()

@@ -28,8 +28,11 @@ _POISONS = {
     **dict.fromkeys((10, 16), (16, 0xFF)),  # f16, bf16
     11: (32, 0xFF),  # f32
 }
-_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
-_MESSAGE = "jaxgraph: a generated kernel is not loaded, or has no memory for its scratch"
+_HUGE_PAGE, _MADV_HUGEPAGE, _MADV_FREE = 2 << 20, 14, 8
+# The attribute of a launch that uses an arena. An entry for each buffer follows these words.
+_ATTRIBUTE_COUNT, _ARENA_BYTES, _IS_FIRST, _IS_LAST, _PLACES = 17, 0, 1, 2, 3
+_IDLE_ARENAS = 64  # at most: one for each call that has run beside others
+_MESSAGE = "jaxgraph: a generated kernel is not loaded, or has no memory to work in"
 
 
 def scheduler_module(unit: VectorUnit) -> str:
@@ -37,11 +40,22 @@ def scheduler_module(unit: VectorUnit) -> str:
 
     One is the kernel table's, and one that of a word that turns poisoning on while it is not 0.
     """
-    parts = (_setup, _scratch, _drain, _release, _worker, _poison, _handler)
+    parts = (
+        _setup,
+        _scratch,
+        _drain,
+        _release,
+        _worker,
+        _poison,
+        _take_arena,
+        _return_arena,
+        _handler,
+    )
     preamble = (
         "@scratch_key = internal global i64 0\n"
         "@kernels = internal global ptr null\n"
         "@poisoning = internal global ptr null\n"
+        f"@arenas = internal global [{_IDLE_ARENAS} x ptr] zeroinitializer\n"
         f'@message = private constant [{len(_MESSAGE) + 1} x i8] c"{_MESSAGE}\\00"'
     )
     return module([part(unit) for part in parts], preamble)
@@ -99,15 +113,57 @@ def _scratch(unit: VectorUnit) -> IrFunction:
     block = k.call("ptr", "pthread_getspecific", key)
     with k.when(block.differs(0)), k.when(_get(block, 0) >= size):
         k.leave(_at(block, _LINE))
-    k.call("void", "free", block)
+    k.call("i32", "pthread_setspecific", key, k.lift(0, "ptr"))
+    block = _larger_block(block, size)
+    k.call("i32", "pthread_setspecific", key, block)
+    k.leave(_at(block, _LINE))
+    return k
+
+
+def _larger_block(old: IrValue, size: IrValue) -> IrValue:
+    """Huge pages, whose first word is their size. Without memory, the caller returns null."""
+    k = old.k
+    k.call("void", "free", old)
     size = (size + (_HUGE_PAGE - 1)) & -_HUGE_PAGE
     block = k.call("ptr", "aligned_alloc", k.lift(_HUGE_PAGE), size)
-    k.call("i32", "pthread_setspecific", key, block)
     with k.when(block.equals(0)):
         k.leave(block)
     _advise_huge_pages(block, size)
     _set(block, 0, size)
-    k.leave(_at(block, _LINE))
+    return block
+
+
+def _exchange_arena(slot: Index, block: IrValue) -> IrValue:
+    place = _at(IrValue(block.k, "ptr", "@arenas"), slot)
+    return block.k.emit("ptr", f"atomicrmw xchg {place}, {block} acq_rel")
+
+
+def _take_arena(unit: VectorUnit) -> IrFunction:
+    """All programs share the idle arenas, which grow to the largest need. Null without memory."""
+    k = IrFunction(unit, "take_arena", ["i64"], "ptr")
+    size, null = k.parameters[0] + 8 * _LINE, k.lift(0, "ptr")
+    block, slot = Variable(null), Variable(k.lift(0))
+    for loop in k.forever():
+        loop.unless(block.value.equals(0) & (slot.value < _IDLE_ARENAS))
+        block.value = _exchange_arena(slot.value, null)
+        slot.value += 1
+    with k.when(block.value.differs(0)), k.when(_get(block.value, 0) >= size):
+        k.leave(_at(block.value, _LINE))
+    k.leave(_at(_larger_block(block.value, size), _LINE))
+    return k
+
+
+def _return_arena(unit: VectorUnit) -> IrFunction:
+    """The system may take an idle arena's pages if it runs short, but for the one with its size."""
+    k = IrFunction(unit, "return_arena", ["ptr"])
+    block = Variable(_at(k.parameters[0], -_LINE))
+    start, size = block.value.cast("ptrtoint", "i64") + _HUGE_PAGE, _get(block.value, 0)
+    k.call("i32", "madvise", start, size - _HUGE_PAGE, k.lift(_MADV_FREE, "i32"))
+    for slot in k.range(_IDLE_ARENAS):
+        block.value = _exchange_arena(slot, block.value)
+        with k.when(block.value.equals(0)):
+            k.leave()
+    k.call("void", "free", block.value)
     return k
 
 
@@ -170,6 +226,29 @@ def _poison(unit: VectorUnit) -> IrFunction:
     return k
 
 
+def _arena_of(frame: IrValue, buffers: IrValue, count: IrValue) -> IrValue:
+    """Its address comes in the last of XLA's `count` buffers, and goes on in the first."""
+    k, places = frame.k, _get(frame, _ATTRIBUTES, 1, 2, type="ptr")
+    arena, is_first = Variable(k.lift(0, "ptr")), _get(places, _IS_FIRST).differs(0)
+    with k.when(is_first):
+        arena.value = k.call("ptr", "take_arena", _get(places, _ARENA_BYTES))
+    with k.when(~is_first):
+        arena.value = _get(buffers, count - 1, 0, type="ptr")
+    _set(_get(buffers, 0, type="ptr"), 0, arena.value)
+    return arena.value
+
+
+def _place_buffers(frame: IrValue, buffers: IrValue, count: IrValue, arena: IrValue) -> IrValue:
+    """The kernel's own list, after XLA's. A place is an offset, or from -1 down one of XLA's."""
+    k, own = frame.k, _at(buffers, count)
+    for n in k.range(_get(frame, _ATTRIBUTES, 1, 1) - _PLACES):
+        place = _get(frame, _ATTRIBUTES, 1, 2, n + _PLACES)
+        _set(own, n, arena.cast("ptrtoint", "i64") + place)
+        with k.when(place < 0):
+            _set(own, n, _get(buffers, -place - 1))
+    return own
+
+
 def _handler(unit: VectorUnit) -> IrFunction:
     k = IrFunction(unit, "handler", ["ptr"], "ptr")
     (frame,), success = k.parameters, k.lift(0, "ptr")
@@ -201,7 +280,10 @@ def _handler(unit: VectorUnit) -> IrFunction:
     words = threads * _LINE + _SHARES
     scratch = k.call("ptr", "scratch", _get(entry, SCRATCH_BYTES))
     fail_if(scratch.equals(0))
-    job = k.call("ptr", "malloc", (words + results + arguments) * 8)
+    has_arena, place_count = _get(frame, _ATTRIBUTE_COUNT) > 1, Variable(k.lift(0))
+    with k.when(has_arena):
+        place_count.value = _get(frame, _ATTRIBUTES, 1, 1) - _PLACES
+    job = k.call("ptr", "malloc", (words + results + arguments + place_count.value) * 8)
     fail_if(job.equals(0))
 
     tasks, buffers = _get(entry, TASKS), _at(job, words)
@@ -221,7 +303,14 @@ def _handler(unit: VectorUnit) -> IrFunction:
         with k.when(_get(argument, 2, type="i32").equals(_U16)):
             _set(buffers, results + n, _get(argument, 3, 0))
 
-    _advise_huge_pages(_get(buffers, 0, type="ptr"), _get(entry, RESULT_BYTES))
+    with k.when(has_arena):
+        arena = _arena_of(frame, buffers, results + arguments)
+        with k.when(arena.equals(0)):
+            k.call("void", "free", job)
+        fail_if(arena.equals(0))
+        _set(job, _BUFFERS, _place_buffers(frame, buffers, results + arguments, arena))
+    with k.when(~has_arena):
+        _advise_huge_pages(_get(buffers, 0, type="ptr"), _get(entry, RESULT_BYTES))
     for _ in k.range(1, threads):
         _call_api(frame, _SCHEDULE, _get(frame, _CONTEXT), IrValue(k, "ptr", "@worker"), job)
     k.call("void", "drain", job, scratch)
@@ -233,6 +322,8 @@ def _handler(unit: VectorUnit) -> IrFunction:
         spins.value += 1
         with k.when(spins.value > 4096):
             k.call("i32", "sched_yield")
+    with k.when(has_arena), k.when(_get(frame, _ATTRIBUTES, 1, 2, _IS_LAST).differs(0)):
+        k.call("void", "return_arena", _get(buffers, 0, 0, type="ptr"))
     k.call("void", "release", job)
     k.leave(success)
     return k

@@ -1,0 +1,79 @@
+"""A kernel's launch as a JAX function: on XLA's buffers, or with some of them in an arena."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jaxgraph.graph import Order, Tensor
+from jaxgraph.kernels.cpu.runtime.code import FFI_TARGET, Code
+from jaxgraph.kernels.orders import to_logical, to_physical
+
+_HANDLE = jax.core.ShapedArray((2,), np.uint32)  # holds the arena's address
+
+
+@dataclass(frozen=True)
+class Places:
+    """Where one launch finds its buffers."""
+
+    arena_bytes: int
+    is_first: bool  # it takes the arena from the pool
+    is_last: bool  # it gives it back
+    offsets: Sequence[int | None]  # of its outputs and then its inputs. None for one of XLA's
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    """It takes and gives arrays of logical shape."""
+
+    code: Code
+    outputs: Sequence[Tensor]
+    reads: Sequence[Order]
+    writes: Sequence[Order]
+
+    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
+        results = list(map(_physical_type, self.outputs, self.writes))
+        physical = self.code.call(results, list(map(to_physical, arrays, self.reads)))
+        return list(map(to_logical, physical, self.writes))
+
+    def in_arena(self, places: Places, *arrays: jax.Array) -> list[jax.Array]:
+        """Only XLA's buffers are passed, and after them the handle from the launch before."""
+        count = len(self.outputs)
+        outside = [n for n, offset in enumerate(places.offsets) if offset is None]
+        written, read = [n for n in outside if n < count], [n for n in outside if n >= count]
+        operands = [
+            to_physical(x, self.reads[n - count]) for x, n in zip(arrays, read, strict=False)
+        ]
+        types = [_physical_type(self.outputs[n], self.writes[n]) for n in written]
+        # The scheduler numbers XLA's buffers from -1 down: the handle, results, then operands.
+        numbers = {n: -2 - position for position, n in enumerate(outside)}
+        entries = [numbers.get(n, offset) for n, offset in enumerate(places.offsets)]
+        self.code.load()
+        handle, *results = _launch_p.bind(
+            *operands,
+            *arrays[len(read) :],
+            key=self.code.key,
+            places=(places.arena_bytes, places.is_first, places.is_last, *entries),
+            types=(_HANDLE, *(jax.core.ShapedArray(x.shape, x.dtype) for x in types)),
+        )
+        return [*map(to_logical, results, (self.writes[n] for n in written)), handle]
+
+
+def _physical_type(tensor: Tensor, order: Order) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct([tensor.shape[axis] for axis in order], tensor.dtype.numpy)
+
+
+def _lower(context: Any, *operands: Any, key: int, places: Sequence[int], types: Any) -> Any:
+    """Without a side effect, XLA could merge two launches, or move one out of its loop."""
+    lowering = jax.ffi.ffi_lowering(FFI_TARGET, has_side_effect=True)
+    return lowering(context, *operands, key=np.int64(key), places=np.array(places, np.int64))
+
+
+_launch_p = Primitive("launch")
+_launch_p.multiple_results = True
+_launch_p.def_abstract_eval(lambda *_, key, places, types: types)
+mlir.register_lowering(_launch_p, _lower)
