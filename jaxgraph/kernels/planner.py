@@ -22,6 +22,7 @@ class Problem:
     orders: Mapping[int, Order]
     constants: Collection[int]
     barriers: Collection[int]  # tensors that must reach memory
+    is_divided: bool = True  # among partitions, by cuts, placements or the policy
 
 
 @dataclass
@@ -88,6 +89,7 @@ class _Planner:
             covered=self.selection.covered,
             wanted=self._wanted,
             temporary_ids=iter(()),
+            is_divided=problem.is_divided,
         )
 
     def new_offer(self) -> Scope:
@@ -115,14 +117,15 @@ class _Planner:
         """The steps run in the place of the last op that they cover."""
         graph, positions = self.scope.graph, self.scope.positions
         end = max((positions[op.id] for op in candidate.ops), default=-1)
-        own = {op.id for op in candidate.ops} - candidate.repeated
-        written = (t for step in steps for t in step.outputs)
-        readers = (op for t in written for op in graph.consumers.get(t.id, ()))
+        own, written = {op.id for op in candidate.ops} - candidate.repeated, set[int]()
+        for step in steps:
+            writers = (graph.producers.get(t.id) for t in step.inputs if t.id not in written)
+            if any(op and op.id in own for op in writers):
+                raise Declined("one of its operands depends on its own result")
+            written.update(t.id for t in step.outputs)
+        readers = (op for tensor_id in written for op in graph.consumers.get(tensor_id, ()))
         if any(positions[op.id] <= end and op.id not in own for op in readers):
             raise Declined("one of its statistics is needed before its last op")
-        writers = (graph.producers.get(t.id) for step in steps for t in step.inputs)
-        if any(op and op.id in own for op in writers):
-            raise Declined("one of its operands depends on its own result")
 
     def _claim(self, candidate: Candidate, steps: Sequence[Step]) -> None:
         scope, op_ids = self.scope, {op.id for op in candidate.ops}

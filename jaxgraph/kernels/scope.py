@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jaxgraph.graph import DType, Graph, Op, Order, Tensor, dense_strides
 from jaxgraph.ops import traits_of
@@ -22,6 +22,8 @@ class Scope:
     covered: Container[int]  # those, and the cheap ones that candidates repeat
     wanted: Container[int]  # the graph's outputs, and the tensors that chosen steps read
     temporary_ids: Iterator[int]  # of this offer alone
+    # Whether steps go to several partitions. If not, one step may write several barriers.
+    is_divided: bool = field(default=True, kw_only=True)
 
     def temporary(self, dtype: DType, *shape: int, order: Order = ()) -> Tensor:
         """A tensor that passes between two steps and is no part of the graph."""

@@ -72,11 +72,15 @@ def _standardize(x: Array, mean: Array, variance: Array, epsilon: float) -> Arra
 
 
 def _input_gradient(
-    scaled_dy: Array, standardized: Array, variance: Array, epsilon: float, average: Average
+    dy: Array, gamma: Array | None, standardized: Array, factor: Array, scaled_mean: Average
 ) -> Array:
-    through_variance = standardized * average(scaled_dy * standardized)
-    centered = scaled_dy - average(scaled_dy) - through_variance
-    return centered * lax.rsqrt(variance + epsilon)
+    """`factor` is the reciprocal deviation. `scaled_mean` averages its operand times gamma."""
+    through_variance = standardized * scaled_mean(dy * standardized)
+    return (_scaled(dy, gamma) - scaled_mean(dy) - through_variance) * factor
+
+
+def _scaled(x: Array, gamma: Array | None) -> Array:
+    return x if gamma is None else x * gamma
 
 
 def _check_affine(use_affine: bool, *parameters: Array | None) -> None:
@@ -170,12 +174,12 @@ def layer_norm_backward(
     expect_shape("mean", mean.shape, x.shape[: axes.start])
     expect_shape("variance", variance.shape, mean.shape)
     mean, variance = lax.expand_dims(mean, axes), lax.expand_dims(variance, axes)
-    standardized = _standardize(x, mean, variance, epsilon)
+    standardized, factor = _standardize(x, mean, variance, epsilon), lax.rsqrt(variance + epsilon)
     if gamma is None:
-        return [_input_gradient(dy, standardized, variance, epsilon, averaging(axes))]
+        return [_input_gradient(dy, None, standardized, factor, averaging(axes))]
     scale = _over_trailing("gamma", gamma, x, axes)
     return [
-        _input_gradient(dy * scale, standardized, variance, epsilon, averaging(axes)),
+        _input_gradient(dy * scale, None, standardized, factor, averaging(axes)),
         sum_to_shape(dy * standardized, scale.shape).reshape(gamma.shape),
         sum_to_shape(dy, scale.shape).reshape(gamma.shape),
     ]
@@ -229,7 +233,9 @@ def _group_length(node: Op) -> int:
     return math.prod(node.inputs[0].shape[1:]) // groups
 
 
-def _group_averaging(shape: Shape, groups: int, channel: int) -> Average:
+def _group_averaging(
+    shape: Shape, groups: int, channel: int, gamma: Array | None = None
+) -> Average:
     batch, depth = shape[0], shape[channel]
     if not 1 <= groups <= depth or depth % groups:
         raise GraphError(f"{depth} channels do not divide into {groups} groups")
@@ -237,7 +243,8 @@ def _group_averaging(shape: Shape, groups: int, channel: int) -> Average:
 
     def group_mean(values: Array) -> Array:
         # Summing over space first keeps the channels contiguous in either format.
-        per_group = averaging(spatial)(values).reshape(batch, groups, depth // groups).mean(-1)
+        per_channel = _scaled(averaging(spatial)(values), gamma)
+        per_group = per_channel.reshape(batch, groups, depth // groups).mean(-1)
         return _spread_groups(per_group, shape, channel)
 
     return group_mean
@@ -295,14 +302,14 @@ def group_norm_backward(
 ) -> list[Array]:
     _check_affine(use_affine, gamma)
     channel, axes = _batch_axes(x, data_format)
-    average = _group_averaging(x.shape, groups, channel)
+    scale = None if gamma is None else along_axis("gamma", gamma, x.shape, channel)
+    scaled_mean = _group_averaging(x.shape, groups, channel, scale)
     expect_shape("dy", dy.shape, x.shape)
     expect_shape("mean", mean.shape, (x.shape[0], groups))
     expect_shape("variance", variance.shape, mean.shape)
     mean, variance = (_spread_groups(m, x.shape, channel) for m in (mean, variance))
     standardized = _standardize(x, mean, variance, epsilon)
-    scaled_dy = dy if gamma is None else dy * along_axis("gamma", gamma, x.shape, channel)
-    dx = _input_gradient(scaled_dy, standardized, variance, epsilon, average)
+    dx = _input_gradient(dy, scale, standardized, lax.rsqrt(variance + epsilon), scaled_mean)
     return [dx, *_channel_gradients(dy, standardized, axes)] if use_affine else [dx]
 
 
@@ -436,8 +443,10 @@ def batch_norm_backward(
     if len(node.outputs) == 1:  # oneDNN then takes the statistics as constants, and drops gamma
         return [dy * lax.rsqrt(variance + epsilon)]
     standardized = _standardize(x, mean, variance, epsilon)
-    scaled_dy = dy if gamma is None else dy * along_axis("gamma", gamma, x.shape, channel)
-    return [
-        _input_gradient(scaled_dy, standardized, variance, epsilon, averaging(axes)),
-        *_channel_gradients(dy, standardized, axes),
-    ]
+    scale = None if gamma is None else along_axis("gamma", gamma, x.shape, channel)
+
+    def scaled_mean(values: Array) -> Array:  # so that the parameters' gradients share its sums
+        return _scaled(averaging(axes)(values), scale)
+
+    dx = _input_gradient(dy, scale, standardized, lax.rsqrt(variance + epsilon), scaled_mean)
+    return [dx, *_channel_gradients(dy, standardized, axes)]

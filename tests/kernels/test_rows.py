@@ -66,7 +66,7 @@ def test_group_norm(rng):
     x = b.input("x", [2, *size, channels] if layout == "NXC" else [2, channels, *size])
     affine = [b.constant(name, [channels], "f32") for name in ("gamma", "beta")]
     y, *statistics = b.multi_op("GroupNorm", x, *affine, groups=groups, data_format=layout)
-    assert_kernel(b.build(y * b.op("Sigmoid", y), *statistics), "moments")
+    assert_kernel(b.build(y * b.op("Sigmoid", y), *statistics), "moments", "slabs")
 
 
 @seeded(10)

@@ -107,12 +107,13 @@ def _select(
                 barriers.add(tensor.id)
 
     selection = Selection()
+    is_divided = options.policy == "debug" or bool(options.cuts or options.place)
     on_constants = {op.id for op in folding.folded} - taken
     ours_alone = not options.extensions and all(traits_of(op).built_in for op in graph.ops)
     for ops in groups.values():
         backend = backend_for(devices[ops[0].id], options.kernels != "xla", options.winograd)
         known = {**orders, **selection.orders}
-        problem = Problem(graph, ops, on_constants, known, folding.constants, barriers)
+        problem = Problem(graph, ops, on_constants, known, folding.constants, barriers, is_divided)
         selection.add(
             artefacts.selection(options.disk if ours_alone else NO_CACHE, backend, problem)
         )

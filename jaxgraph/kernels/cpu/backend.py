@@ -1,15 +1,16 @@
 """A CPU's candidates: generated kernels, whose cost is in cycles of one core."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial, wraps
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxgraph.graph import Op, Order
-from jaxgraph.kernels.candidate import Candidate, Loser, offers, xla_candidate
+from jaxgraph.kernels.candidate import Candidate, Declined, Loser, offers, xla_candidate
 from jaxgraph.kernels.cpu.attention.match import attention
 from jaxgraph.kernels.cpu.conv.depthwise_match import (
     depthwise,
@@ -22,10 +23,12 @@ from jaxgraph.kernels.cpu.conv.weight_gradient import weight_gradient
 from jaxgraph.kernels.cpu.elementwise.chain import elementwise
 from jaxgraph.kernels.cpu.elementwise.concat import concatenation
 from jaxgraph.kernels.cpu.elementwise.scatter import scatter_add
+from jaxgraph.kernels.cpu.elementwise.updates import several_results
 from jaxgraph.kernels.cpu.expr.reduction import REDUCING_PRIMITIVES
 from jaxgraph.kernels.cpu.gemm.matmul import gated_matmul, matmul
 from jaxgraph.kernels.cpu.pool.match import avg_pool, interpolate, max_pool, max_pool_gradient
-from jaxgraph.kernels.cpu.reduce.group_norm import group_norm
+from jaxgraph.kernels.cpu.reduce.group_norm import group_norm, suits_slabs
+from jaxgraph.kernels.cpu.reduce.joint import joint_reductions
 from jaxgraph.kernels.cpu.reduce.match import reduction
 from jaxgraph.kernels.cpu.runtime.arena import with_arena
 from jaxgraph.kernels.cpu.runtime.code import compiling_ahead, ffi_is_known, poisoning
@@ -135,9 +138,28 @@ def _families(scope: CpuScope, op: Op) -> Sequence[_Matcher]:
         return [concatenation]
     if op.kind == "Scatter":
         return [scatter_add, elementwise]
+    is_large_reduction = _is_large_reduction(scope, op)
     if op.kind == "GroupNorm":
-        return [group_norm]
-    return [reduction if _is_large_reduction(scope, op) else elementwise]
+        in_one_trip = is_large_reduction and suits_slabs(scope, op)
+        return [_preferring(joint_reductions, group_norm) if in_one_trip else group_norm]
+    if is_large_reduction:
+        return [_preferring(joint_reductions, reduction)]
+    return [_preferring(several_results, elementwise)]
+
+
+def _preferring(joint: _Matcher, plain: _Matcher) -> _Matcher:
+    """What `joint` offers saves trips through memory, which a candidate's own cost leaves out."""
+
+    @wraps(plain)
+    def match(scope: CpuScope, op: Op) -> Iterator[Candidate]:
+        better: list[Candidate] = []
+        with suppress(Declined):
+            better += joint(scope, op)
+        yield from better
+        for each in plain(scope, op):
+            yield replace(each, drawback="it takes more trips or launches") if better else each
+
+    return match
 
 
 def _is_large_reduction(scope: CpuScope, op: Op) -> bool:

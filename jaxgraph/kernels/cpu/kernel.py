@@ -5,6 +5,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from jaxgraph.graph import DType, Op, Tensor
 from jaxgraph.kernels.candidate import Declined
 from jaxgraph.kernels.cpu.expr.nodes import Expr, Name, Table
@@ -43,17 +45,22 @@ class KernelBuilder(IrFunction):
         self._buffers, self._scratch, self._task = self.parameters
         self.target, self._scope, self._outputs = target, scope, tuple(outputs)
         self._pointers: dict[Hashable, Pointer] = {}
+        self._chosen: dict[Tensor | Table, Pointer] = {}
         self._slots: list[Tensor] = []
+        self._slot_numbers: dict[int, int] = {}  # by tensor id
         self._globals: list[str] = []
         self._scratch_bytes = self._scratch_end = LINE
         self._part = ExitStack()
         self._first_task = self._task_count = 0
         self._cycles = 0.0
-        self._streaming = self._notes_content = False
+        self._streamed: set[Tensor | Table] = set()
+        self._notes_content = False
         for tensor in outputs:
             self.buffer(tensor)
 
     def buffer(self, source: Tensor | Table) -> Pointer:
+        if source in self._chosen:
+            return self._chosen[source]
         key = source.id if isinstance(source, Tensor) else source
         if key not in self._pointers:
             if isinstance(source, Table):
@@ -66,8 +73,19 @@ class KernelBuilder(IrFunction):
                 base = self.emit("ptr", f"load ptr, {self.emit('ptr', slot, True)}", at_entry=True)
                 # An s64 tensor is read as its words, but passed as the graph has it.
                 self._slots.append(self._scope.graph.tensors.get(source.id, source))
-            self._pointers[key] = Pointer(base, source.dtype, readonly=source not in self._outputs)
+                self._slot_numbers[source.id] = len(self._slots) - 1
+            is_input = isinstance(source, Table) or len(self._slots) > len(self._outputs)
+            self._pointers[key] = Pointer(base, source.dtype, readonly=is_input)
         return self._pointers[key]
+
+    def choose_buffer(self, stand_in: Tensor, tensors: Sequence[Tensor], which: Index) -> None:
+        """From here on, `stand_in` means the one of `tensors` that `which` names at run time."""
+        readonly = min(self.buffer(tensor).readonly for tensor in tensors)
+        slots = np.array([self._slot_numbers[tensor.id] for tensor in tensors], np.int32)
+        slot = (self.buffer(Table(DType.s32, slots.tobytes())) + which).load_scalar()
+        address = self.emit("ptr", f"getelementptr ptr, {self._buffers}, {slot}")
+        base = self.emit("ptr", f"load ptr, {address}")
+        self._chosen[stand_in] = Pointer(base, stand_in.dtype, readonly=readonly)
 
     def scratch(self, dtype: DType, elements: int) -> Pointer:
         """Memory of this thread's own, on a cache line, with a vector's slack at its end."""
@@ -95,13 +113,14 @@ class KernelBuilder(IrFunction):
 
     def stream_if_large(self, exprs: Sequence[Expr]) -> None:
         """Let stores bypass the caches, if the kernel's own traffic would push them out anyway."""
-        sources = {x.source for expr in exprs for x in expr.nodes() if x.op in ("load", "place")}
-        is_large = (
-            sum(x.nbytes for x in sources if isinstance(x, Tensor)) > self.target.budgets.streaming
-        )
+        nodes = [x for expr in exprs for x in expr.nodes()]
+        read, written = ({x.source for x in nodes if x.op == op} for op in ("load", "place"))
+        traffic = sum(x.nbytes for x in read | written if isinstance(x, Tensor))
         # Short ragged rows would mix both kinds of store in each page, which is slower than either.
         rows = (expr.shape[-1] for expr in exprs)
-        self._streaming = is_large and all(n % self.lanes == 0 or n > 64 * self.lanes for n in rows)
+        is_even = all(n % self.lanes == 0 or n > 64 * self.lanes for n in rows)
+        is_large = traffic > self.target.budgets.streaming
+        self._streamed = written - read if is_large and is_even else set()
 
     def evaluate(
         self,
@@ -161,7 +180,7 @@ class KernelBuilder(IrFunction):
             start, offsets = self._offsets(view, index, lanes, stride)
             return offsets + self.counting(start, 0)
         pointer = self._addressable(leaf) + shift
-        if stride == 0:
+        if stride == 0 or (stride is None and lanes.count == 1):
             # A dead vector may lie past the end, where even one element must not be read.
             offset = view.offset(index)
             if lanes.count is not None and view.varies(lanes.axis):
@@ -188,7 +207,8 @@ class KernelBuilder(IrFunction):
     def _write(self, place: Expr, index: Sequence[Index], lanes: Lanes, value: IrValue) -> None:
         pointer = self._addressable(place)
         if (stride := place.leaf_view.stride(lanes.axis, self.lanes * lanes.aligned)) == 1:
-            (pointer + place.leaf_view.offset(index)).store(value, lanes.count, self._streaming)
+            streaming = place.source in self._streamed
+            (pointer + place.leaf_view.offset(index)).store(value, lanes.count, streaming)
         elif pieces := self._pieces(place.leaf_view, index, lanes):
             for at, first, stop in pieces:
                 (pointer + at).store(value, stop, first=first)
@@ -239,7 +259,7 @@ class KernelBuilder(IrFunction):
         self._cycles += cycles
         self._task_count += math.prod(shape)
         self._scratch_end = LINE
-        self._streaming = self._notes_content = False
+        self._streamed, self._notes_content = set(), False
         self._part.enter_context(self.when(self._task < self._task_count))
         places = unravel(self._task - self._first_task, shape)
         return [at if size > 1 else 0 for at, size in zip(places, shape, strict=True)]

@@ -34,6 +34,10 @@ class Region:
     def add(self, op: Op) -> None:
         self._ops[op.id] = op
 
+    def merge(self, other: "Region") -> None:
+        self._ops |= other._ops
+        self._repeated |= other._repeated
+
     def candidate(
         self,
         name: str,

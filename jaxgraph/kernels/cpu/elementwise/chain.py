@@ -10,6 +10,7 @@ from functools import partial
 from jaxgraph.graph import Op
 from jaxgraph.kernels.candidate import Candidate, Declined
 from jaxgraph.kernels.cpu.expr.nodes import VALUE, Expr, literal, placeholder
+from jaxgraph.kernels.cpu.expr.stores import destinations
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import extent, sweep
 from jaxgraph.kernels.cpu.region import Region
@@ -65,7 +66,8 @@ class Chain:
     def contiguous(self) -> "Chain":
         """Itself. Declines if it would gather its large operands, or leave most lanes idle."""
         size, lanes = math.prod(self.result.shape), self.lanes
-        large = [view for view in self.result.args[0].views("load") if view.elements * lanes > size]
+        views = self.result.args[0].views("load", "place")
+        large = [view for view in views if view.elements * lanes > size]
         gathers = any(view.stride(self._read_axis, lanes) not in (0, 1, -1) for view in large)
         gathers = gathers and not _swaps_neighbours(self.result, lanes)
         if gathers or 2 * self.result.shape[-1] < lanes:
@@ -74,7 +76,7 @@ class Chain:
 
     def step(self, scope: CpuScope, ops: Sequence[Op]) -> Step:
         """As a kernel of its own."""
-        k = scope.kernel(self.result.destination)
+        k = scope.kernel(*destinations([self.result]))
         self.write(k)
         return k.finish(ops, "eltwise")
 

@@ -166,7 +166,8 @@ def _apply(name: str, args: Sequence[Expr], params: Mapping[str, Any], result: A
 
 def _reduced(combine: str, x: Expr, axes: Sequence[int]) -> Expr:
     """A placeholder, whose rows follow one another as they do in memory."""
-    view = x.largest_view or View.dense(x.shape)
+    views = x.views("load") + x.views("placeholder")
+    view = max(views, key=lambda view: view.elements, default=View.dense(x.shape))
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     in_memory = sorted(kept, key=lambda axis: -view.inner_stride(axis))
     shape = tuple(x.shape[axis] for axis in in_memory)

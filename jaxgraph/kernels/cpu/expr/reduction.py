@@ -1,10 +1,10 @@
 """Reductions inside expressions, which see each as a placeholder."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from jaxgraph.kernels.cpu.expr.nodes import Expr, Name
+from jaxgraph.kernels.cpu.expr.nodes import Expr, Name, node
 from jaxgraph.kernels.cpu.vector import math as fn
 from jaxgraph.kernels.cpu.vector.ir import IrValue
 
@@ -41,10 +41,23 @@ class Reduction(Name):
 def reductions(exprs: Sequence[Expr]) -> list[Reduction]:
     """The reductions that `exprs` need, each after those that it needs itself."""
     found: dict[Reduction, None] = {}
-    for name in (x.name for expr in exprs for x in expr.placeholders()):
-        if isinstance(name, Reduction) and name not in found:
-            found |= dict.fromkeys([*reductions([name.operand]), name])
+
+    def visit(expr: Expr) -> None:
+        for name in (x.name for x in expr.placeholders()):
+            if isinstance(name, Reduction) and name not in found:
+                visit(name.operand)
+                found[name] = None
+
+    for expr in exprs:
+        visit(expr)
     return list(found)
+
+
+def renamed(expr: Expr, new: Mapping[Name, Reduction]) -> Expr:
+    """With other reductions behind its placeholders."""
+    return expr.replaced(
+        {x: node(x.op, x.kind, x.shape, (), new[x.name], x.view) for x in expr.placeholders()}
+    )
 
 
 def per_row(roots: Sequence[Expr]) -> list[Expr]:

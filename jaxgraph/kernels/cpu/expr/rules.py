@@ -54,6 +54,7 @@ def _wrapped(x: IrValue, dtype: DType) -> IrValue:
 
 
 _ANY: dict[str, _Lowering] = {
+    "first": lambda x, *stores: x,
     "select_n": lambda which, no, yes: which.k.select(which, yes, no),
     "eq": IrValue.equals,
     "ne": IrValue.differs,

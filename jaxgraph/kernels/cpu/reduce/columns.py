@@ -32,15 +32,21 @@ def write_columns(k: KernelBuilder, results: Sequence[Expr]) -> None:
     cycles = planes * ceil_div(inner, k.lanes) * length * 3 * (len(passes) + 1)
     task, across = k.tasks(ceil_div(planes, per_task), ceil_div(inner, width), cycles=cycles)
     for plane in k.range(task * per_task, k.min((task + 1) * per_task, planes)):
-        block = _ColumnGroup(k, inner, plane, across * width, width)
-        for together in in_passes(results):
-            block.reduce(together, length)
-        wide = [result for result in results if result.shape[1] > 1]
-        block.hoist(wide)
-        for result in results:
-            for step in k.range(result.shape[1]):
-                for column, live in k.vectors(block.size):
-                    block.evaluate(result, column, live, step)
+        write_column_block(k, results, inner, plane, across * width, width)
+
+
+def write_column_block(
+    k: KernelBuilder, results: Sequence[Expr], inner: int, plane: Index, first: Index, width: int
+) -> None:
+    """Up to `width` columns from `first`, in one of the planes of `inner` columns."""
+    block = _ColumnGroup(k, inner, plane, first, width)
+    for together in in_passes(results):
+        block.reduce(together, together[0].operand.shape[1])
+    block.hoist([result for result in results if result.shape[1] > 1])
+    for result in results:
+        for step in k.range(result.shape[1]):
+            for column, live in k.vectors(block.size):
+                block.evaluate(result, column, live, step)
 
 
 class _ColumnGroup:

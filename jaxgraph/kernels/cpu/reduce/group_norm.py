@@ -17,6 +17,7 @@ from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import extent
 from jaxgraph.kernels.cpu.reduce.rows import write_rows
+from jaxgraph.kernels.cpu.reduce.slabs import keeps_busy
 from jaxgraph.kernels.cpu.region import Region
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.vector.indices import ceil_div
@@ -26,6 +27,14 @@ from jaxgraph.ops.norm import apply_group_norm, averaging, moments
 from jaxgraph.ops.numerics import as_f32, narrow
 
 _CHUNK = 128  # pixels whose moments are taken about the first of them
+
+
+def suits_slabs(scope: CpuScope, op: Op) -> bool:
+    """Whether one trip will do: its slabs stay in the cache, and there are enough of them."""
+    x = op.inputs[0]
+    is_planar = scope.load(x).stride(channel_axis(x.rank, op.attrs["data_format"])) != 1
+    slabs = x.shape[0] * (op.attrs["groups"] if is_planar else 1)
+    return x.nbytes <= slabs * scope.target.budgets.slab and keeps_busy(scope.target, slabs)
 
 
 def group_norm(scope: CpuScope, op: Op) -> Iterator[Candidate]:

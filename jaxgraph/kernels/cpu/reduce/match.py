@@ -1,10 +1,10 @@
 """Match softmax, norms and reductions with their elementwise neighbours."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
-from jaxgraph.graph import Op, Tensor
+from jaxgraph.graph import Op, Shape, Tensor
 from jaxgraph.kernels.candidate import Candidate, Declined
 from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.expr.reduction import reductions
@@ -26,20 +26,8 @@ def reduction(scope: CpuScope, op: Op) -> Iterator[Candidate]:
     main, *others = region.apply(op, lambda tensor: region.read(tensor, size=size))
 
     def stored(tensor: Tensor, value: Expr) -> Expr:
-        result, views, passes = (
-            scope.store(value, tensor),
-            value.views("placeholder"),
-            reductions([value]),
-        )
-        if not passes:
-            return result
-        shape = passes[0].operand.shape
-        result = result.arranged_like(views[0], (shape[0], -1))
-        operands = [reduction.operand for reduction in passes]
-        same_shape = all(x.shape == shape for x in operands) and result.shape[1] in (1, shape[1])
-        if not (same_shape and all(map(_reads_own_row, (result, *operands)))):
-            raise Declined("its reductions run along different axes")
-        return result
+        result, passes = scope.store(value, tensor), reductions([value])
+        return by_rows(result, passes[0].operand.shape) if passes else result
 
     def ending(tensor: Tensor, value: Expr) -> Expr:
         if main.placeholders() and not value.placeholders():
@@ -48,26 +36,38 @@ def reduction(scope: CpuScope, op: Op) -> Iterator[Candidate]:
 
     results = [region.follow({op.outputs[0]: main}, ending), *map(stored, op.outputs[1:], others)]
     operand = reductions(results)[0].operand
-    results = [x if x.placeholders() else _arranged_as(operand, x) for x in results]
-    parts = by_direction(results).values()
-
-    def emit(may_split: bool) -> list[Step]:
-        steps, last = [], []
-        for part in parts:
-            if may_split and needs_split(scope.target, part):
-                before, part = split_reductions(scope, op, part)
-                steps += before
-            last += part
-        return [*steps, write_reductions(scope, last).finish(region.ops, "rows")]
-
-    drawback = ""
-    if any(needs_split(scope.target, part) for part in parts):
-        yield region.candidate("rows_split", partial(emit, True))
+    results = [x if x.placeholders() else arranged_as(operand, x) for x in results]
+    emit, drawback = partial(reduction_steps, scope, region.ops, results, op), ""
+    if any(needs_split(scope.target, part) for part in by_direction(results).values()):
+        yield region.candidate("rows_split", emit)
         drawback = "its rows are ragged, or too few for the threads"
-    yield region.candidate("rows", partial(emit, False), drawback=drawback)
+    yield region.candidate("rows", partial(emit, may_split=False), drawback=drawback)
 
 
-def _arranged_as(operand: Expr, result: Expr) -> Expr:
+def reduction_steps(
+    scope: CpuScope, ops: Sequence[Op], results: Sequence[Expr], anchor: Op, may_split: bool = True
+) -> list[Step]:
+    steps, last = [], []
+    for part in by_direction(results).values():
+        if may_split and needs_split(scope.target, part):
+            before, part = split_reductions(scope, anchor, part)
+            steps += before
+        last += part
+    return [*steps, write_reductions(scope, last).finish(ops, "rows")]
+
+
+def by_rows(result: Expr, shape: Shape) -> Expr:
+    """A store with a row for each row of its reductions, whose operands must have `shape`."""
+    operands = [reduction.operand for reduction in reductions([result])]
+    fits = math.prod(result.shape) in (shape[0], math.prod(shape))
+    if fits and all(x.shape == shape for x in operands):
+        result = result.arranged_like(result.views("placeholder")[0], (shape[0], -1))
+        if all(map(reads_own_row, (result, *operands))):
+            return result
+    raise Declined("its reductions run along different axes")
+
+
+def arranged_as(operand: Expr, result: Expr) -> Expr:
     """`result` with its elements where `operand` has them, so that both take one trip."""
     view, place = operand.largest_view, result.place.leaf_view
     if not (view and place and view.elements == place.elements == math.prod(operand.shape)):
@@ -77,7 +77,7 @@ def _arranged_as(operand: Expr, result: Expr) -> Expr:
     return in_memory.transpose(*map(ranked.index, view.runs)).reshape(*operand.shape)
 
 
-def _reads_own_row(root: Expr) -> bool:
+def reads_own_row(root: Expr) -> bool:
     """Whether each row takes the reductions of the same row, and of no other."""
     step = min(1, root.shape[0] - 1)
     return all(view.stride(0) == step and not view.varies(1) for view in root.views("placeholder"))

@@ -8,11 +8,12 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from jaxgraph.graph import DType
+from jaxgraph.graph import DType, Shape
 from jaxgraph.kernels.cpu.expr.nodes import Expr, Name
-from jaxgraph.kernels.cpu.expr.reduction import Reduction, in_passes, per_row
+from jaxgraph.kernels.cpu.expr.reduction import Reduction, in_passes, per_row, reductions
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import extent
+from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
 from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue, Variable
 from jaxgraph.kernels.cpu.vector.pointer import Pointer
@@ -26,31 +27,56 @@ _Evaluate = Callable[[Expr, Index, Count], IrValue]
 
 def write_rows(k: KernelBuilder, results: Sequence[Expr]) -> None:
     """Each result stores [rows, columns] or [rows, 1]."""
-    passes = in_passes(results)
-    count, columns = shape = passes[0][0].operand.shape
-    wide = [x for x in results if x.shape == shape and columns > 1]
-    roots = [*([reduction.operand for reduction in each] for each in passes), wide]
-    fitting = k.target.budgets.row_block // (4 * columns)
-    height = min(k.lanes, count, 1 << max(fitting.bit_length() - 1, 0))
-    per_task = round_up(
-        ceil_div(count, ceil_div(count * columns, k.target.costs.task_elements)), height
+    count, columns = shape = reductions(results)[0].operand.shape
+    loops, tasks = (
+        RowLoops(k, results, shape),
+        ceil_div(count * columns, k.target.costs.task_elements),
     )
-    cycles = count * (ceil_div(columns, k.lanes) * 3 + 5) * len(roots)
-    (task,) = k.tasks(ceil_div(count, per_task), cycles=cycles)
-    k.stream_if_large([root for each in roots for root in each])
-    for first in k.range(task * per_task, k.min((task + 1) * per_task, count), height):
-        block = _RowGroup(k, first, height, extent(k, first, height, count), roots)
-        for together in passes:
+    per_task = round_up(ceil_div(count, tasks), loops.height(k.target, shape))
+    (task,) = k.tasks(ceil_div(count, per_task), cycles=loops.cycles)
+    loops.write_task(task, per_task)
+
+
+class RowLoops:
+    """The passes over matrices of one `shape` that make `results`."""
+
+    def __init__(self, k: KernelBuilder, results: Sequence[Expr], shape: Shape) -> None:
+        self.k, self.shape, self.passes = k, shape, in_passes(results)
+        self.wide = [x for x in results if x.shape == shape and shape[1] > 1]
+        self.narrow = [x for x in results if x not in self.wide]
+        self.roots = [*([x.operand for x in each] for each in self.passes), self.wide]
+        self.cycles = shape[0] * (ceil_div(shape[1], k.lanes) * 3 + 5) * len(self.roots)
+
+    @staticmethod
+    def height(target: Target, shape: Shape) -> int:
+        """How many rows go through the passes together."""
+        fitting = target.budgets.row_block // (4 * shape[1])
+        return min(target.lanes, shape[0], 1 << max(fitting.bit_length() - 1, 0))
+
+    def write_task(self, task: Index, per_task: int) -> None:
+        """`per_task` is a multiple of the height."""
+        k, count, height = self.k, self.shape[0], self.height(self.k.target, self.shape)
+        k.stream_if_large([root for each in self.roots for root in each])
+        for first in k.range(task * per_task, k.min((task + 1) * per_task, count), height):
+            self._write_group(first, height, extent(k, first, height, count))
+
+    def write_range(self, start: Index, count: int) -> None:
+        k, height = self.k, self.height(self.k.target, (count, self.shape[1]))
+        for first in k.range(0, count, height):
+            self._write_group(start + first, height, extent(k, first, height, count))
+
+    def _write_group(self, first: Index, height: int, rows: Index) -> None:
+        k, block = self.k, _RowGroup(self.k, first, height, rows, self.roots)
+        for together in self.passes:
             block.reduce(together)
-        block.hoist(wide)
+        block.hoist(self.wide)
         for row in k.range(block.rows):
             evaluate = block.evaluator(row)
-            for column, live in k.vectors(columns):
-                for result in wide:
+            for column, live in k.vectors(self.shape[1]):
+                for result in self.wide:
                     evaluate(result, column, live)
-        for result in results:
-            if result not in wide:
-                block.for_all_rows(result)
+        for result in self.narrow:
+            block.for_all_rows(result)
 
 
 class _RowGroup:
@@ -107,7 +133,7 @@ class _RowGroup:
             if x not in self.ready:
                 place.store(known[x])
         # The second pass leaves memory idle, so the next block may come.
-        if root in self.roots[1][:1]:
+        if len(self.roots) > 1 and root in self.roots[1][:1]:
             k.prefetch(self.roots[0][0], [self.first + row + self.height, column])
         return k.evaluate(root, index, lanes, known)
 

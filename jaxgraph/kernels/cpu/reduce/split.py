@@ -11,8 +11,9 @@ from dataclasses import replace
 from jaxgraph.graph import DType, Op, Shape
 from jaxgraph.kernels.candidate import Declined
 from jaxgraph.kernels.cpu.elementwise.chain import Chain
-from jaxgraph.kernels.cpu.expr.nodes import Expr, Name, node, placeholder
-from jaxgraph.kernels.cpu.expr.reduction import Reduction, in_passes, per_row, reductions
+from jaxgraph.kernels.cpu.expr.nodes import Expr, Name, placeholder
+from jaxgraph.kernels.cpu.expr.reduction import Reduction, in_passes, per_row, reductions, renamed
+from jaxgraph.kernels.cpu.expr.stores import destinations
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.reduce.columns import write_columns
 from jaxgraph.kernels.cpu.reduce.rows import write_rows
@@ -26,10 +27,14 @@ _Direction = tuple[Shape, bool]  # what is reduced, and whether memory runs alon
 _MIN_STEPS = 64  # in a piece of a column
 
 
+def runs_along_rows(operand: Expr) -> bool:
+    view = operand.largest_view
+    return view is None or view.inner_stride(1) == 1 or not view.varies(0)
+
+
 def _direction(results: Sequence[Expr]) -> _Direction | None:
     for operand in (reduction.operand for reduction in reductions(results)):
-        view = operand.largest_view
-        return operand.shape, view is None or view.inner_stride(1) == 1 or not view.varies(0)
+        return operand.shape, runs_along_rows(operand)
     return None
 
 
@@ -42,21 +47,20 @@ def by_direction(results: Sequence[Expr]) -> dict[_Direction | None, list[Expr]]
 
 
 def write_reductions(scope: CpuScope, results: Sequence[Expr]) -> KernelBuilder:
-    k = scope.kernel(*dict.fromkeys(result.destination for result in results))
+    k = scope.kernel(*destinations(results))
     for way, part in by_direction(results).items():
         if way is None:
             for result in part:
                 Chain.of(result, k.lanes).write(k)
-        elif _are_contiguous(part, way[1], k.lanes):
+        elif are_contiguous([*(x.operand for x in reductions(part)), *part], way[1], k.lanes):
             (write_rows if way[1] else write_columns)(k, part)
         else:
             raise Declined("its operands lie in memory in different orders, or in short runs")
     return k
 
 
-def _are_contiguous(results: Sequence[Expr], along_rows: bool, lanes: int) -> bool:
-    """Whether all buffers as large as the operands run along the rows, or else across them."""
-    roots = [*(reduction.operand for reduction in reductions(results)), *results]
+def are_contiguous(roots: Sequence[Expr], along_rows: bool, lanes: int) -> bool:
+    """Whether all buffers as large as the first root run along the rows, or else across them."""
     views = (view for root in roots for view in root.views("load", "place"))
     large = [view for view in views if view.elements == math.prod(roots[0].shape)]
     steps = {view.stride(1, lanes) if along_rows else view.inner_stride(0) for view in large}
@@ -133,13 +137,7 @@ class _Split:
 
     def over_pieces(self, expr: Expr) -> Expr:
         """With each reduction taken over its pieces."""
-        placeholders = {x: self._joins[x.name] for x in expr.placeholders()}
-        return expr.replaced(
-            {
-                x: node("placeholder", x.kind, x.shape, (), join, x.view)
-                for x, join in placeholders.items()
-            }
-        )
+        return renamed(expr, self._joins)
 
     def hoisted(self, roots: Sequence[Expr]) -> list[Expr]:
         """`roots` with no reductions left: a step works out what they need for each row."""

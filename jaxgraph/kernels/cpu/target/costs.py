@@ -152,6 +152,7 @@ class Budgets:
     kept_between_lines: int  # a depthwise chain's weights, or the sums of a gradient
     gradient_block: int
     column_block: int
+    slab: int  # of a norm, past which its three passes take longer than two trips
     winograd_inputs: int
     winograd_weights: int  # past this, blocks grow to hide their trip from memory
     read_from_memory: int  # weights that change, and are past this, have left L3
@@ -171,6 +172,7 @@ class Budgets:
             kept_between_lines=l2 // 3,
             gradient_block=l2 // 16,
             column_block=l2 // 8,
+            slab=l2,
             winograd_inputs=l2,
             winograd_weights=3 * l2,
             read_from_memory=l3 // 4,
