@@ -6,12 +6,10 @@
 Prints a line for each graph that fails, then the totals. Exits with 1 if any failed.
 """
 
-import argparse
 import sys
-from collections import Counter
 from pathlib import Path
 
-import jax
+from seeded_runs import run_seeds, seed_parser
 
 from jaxgraph.driver.check import check, expect
 from jaxgraph.driver.check.checker import VARIANTS
@@ -32,31 +30,19 @@ def verdict(graph: Graph, seed: int, engine: str) -> tuple[str, str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--count", type=int, default=300, help="how many graphs (300)")
-    parser.add_argument("--first", type=int, default=0, help="the first graph's seed (0)")
+    parser = seed_parser(__doc__, "graph")
     parser.add_argument("--engine", default="cpu")
     parser.add_argument("--save", type=Path, help="a folder for the graphs that fail")
     args = parser.parse_args()
-    totals: Counter[str] = Counter()
-    for seed in range(args.first, args.first + args.count):
+
+    def report(seed: int) -> str:
         graph = random_graph(seed)
-        try:
-            status, message = verdict(graph, seed, args.engine)
-        except Exception as error:  # one graph's fault should not end a long run
-            status, message = "FAILED", repr(error)
-        totals[status] += 1
-        if message:
-            print(f"seed {seed}: {' '.join(op.kind for op in graph.ops)}\n{message}\n", flush=True)
-        if message and args.save:
+        if args.save:
             args.save.mkdir(parents=True, exist_ok=True)
             serialize.save(graph, args.save / f"{seed}.json")
-        if seed % 100 == 0:
-            jax.clear_caches()
-    print(", ".join(f"{count} {status}" for status, count in totals.most_common()))
-    return int("FAILED" in totals)
+        return " ".join(op.kind for op in graph.ops)
+
+    return run_seeds(args, lambda seed: verdict(random_graph(seed), seed, args.engine), report)
 
 
 if __name__ == "__main__":
