@@ -20,6 +20,7 @@ def _find(name: str, *attributes: str) -> Any:
 
 
 batched_device_put = _find("jax._src.interpreters.pxla:batched_device_put")
+checkify = _find("jax._src.checkify", "checkify_jaxpr", "error_checks")
 collect_garbage = _find("jaxlib._jax:collect_garbage")
 serialize_executable = _find(
     "jax.experimental.serialize_executable", "serialize", "deserialize_and_load"

@@ -5,6 +5,7 @@ So JAX itself handles arguments, caching and dispatch, and its transformations h
 
 import functools
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any, Literal
 
 import jax
@@ -14,6 +15,8 @@ from jaxgraph.compiler.jit import transformations  # noqa: F401  (registers the 
 from jaxgraph.compiler.jit.primitive import JitOptions, fused
 from jaxgraph.compiler.options import Options
 from jaxgraph.frontend.rules import Rule
+
+_WRAPPER = "_jaxgraph_wrapper"
 
 
 def jit(
@@ -33,8 +36,25 @@ def jit(
     if not callable(function):
         raise TypeError(f"Expected a callable value, got {function}")
     chosen = Options(winograd=winograd, extensions=extensions)
-    options = None if chosen == Options() else JitOptions(chosen)
+    if chosen == Options():
+        return jax.jit(_kept_wrapper(function), **jit_options)
+    return jax.jit(_wrapper(function, JitOptions(chosen)), **jit_options)
 
+
+def _kept_wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
+    """JAX's caches go by the wrapper, so `jit(f)(x)` in a loop must find the same one each time.
+
+    It is kept on the function: in a table it would keep the function alive.
+    """
+    if not isinstance(function, FunctionType):
+        return _wrapper(function, None)
+    kept: Any = vars(function).get(_WRAPPER)
+    if kept is None or kept.__wrapped__ is not function:  # `functools.wraps` copies attributes
+        vars(function)[_WRAPPER] = kept = _wrapper(function, None)
+    return kept  # type: ignore[no-any-return]
+
+
+def _wrapper(function: Callable[..., Any], options: JitOptions | None) -> Callable[..., Any]:
     @functools.wraps(function, updated=())
     def with_kernels(*args: Any, **kwargs: Any) -> Any:
         forks.refuse_if_forked()
@@ -42,4 +62,4 @@ def jit(
             return function(*args, **kwargs)
         return fused(functools.partial(function, *args, **kwargs), options)
 
-    return jax.jit(with_kernels, **jit_options)
+    return with_kernels

@@ -9,6 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, partial_eval
 
+from jaxgraph.compiler import private_jax
 from jaxgraph.compiler.jit.primitive import JitOptions, fused, fused_p
 from jaxgraph.frontend.jax_import.opaque import ELEMENTWISE
 
@@ -152,7 +153,16 @@ def _prune(used_results: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     )
 
 
+def _checkify(*arguments: Any, jaxpr: Any, options: JitOptions | None) -> Any:
+    """Checks go between the equations, so XLA computes a checked function."""
+    first = len(arguments) - len(jaxpr.in_avals)
+    *context, error, enabled = arguments[:first]  # newer JAX has the context
+    return private_jax.checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *arguments[first:])
+
+
 ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_p] = _transpose
 batching.fancy_primitive_batchers[fused_p] = _batch
 partial_eval.dce_rules[fused_p] = _prune
+if private_jax.checkify:
+    private_jax.checkify.error_checks[fused_p] = _checkify
