@@ -93,7 +93,7 @@ BEYOND_ONEDNN = [
       for operands, mode in (("s32:9x1x5 s32:8x1", "numpy"), ("boolean:3x7 boolean:3x7", "none"))),
     Case("Less", "5x19 bf16:19"),
     Case("LogSumExp", "3x19"), Case("LogSumExp", "bf16:5x3", axis=0),
-    Case("LogSumExpBackward", "3x19 3x1"), Case("LogSumExpBackward", "bf16:5x3 1x3", axis=0),
+    Case("LogSumExp", "f16:2x3x9", out="f16 f32 f32", axis=1),
     *(Case(kind, operands) for kind in ("And", "Or", "Xor")
       for operands in ("boolean:5x19 boolean:19", "s32:19 s32:19")),
     Case("Not", "boolean:19"), Case("Not", "u8:19"),

@@ -251,7 +251,7 @@ def interpolate(g, kind, x):
     return g.op(kind, x, g.operand(result_shape("Interpolate", [x.shape], **attrs)), **attrs)
 
 
-@recipe("SoftMax LogSoftmax SoftMaxBackward LogSoftmaxBackward", SOME_AXIS)
+@recipe("SoftMax LogSoftmax LogSumExp SoftMaxBackward LogSoftmaxBackward", SOME_AXIS)
 def softmax(g, kind, x):
     axis = -1 if g.chance() else any_axis(g, x)
     if kind.endswith("Backward"):
@@ -259,13 +259,6 @@ def softmax(g, kind, x):
     if kind == "SoftMax" and g.chance(0.3):
         return g.multi_op(kind, x, dtypes=[g.dtype, "f32"], axis=axis, mode="inf_as_zero")[0]
     return g.op(kind, x, axis=axis)
-
-
-@recipe("LogSumExp LogSumExpBackward", SOME_AXIS)
-def log_sum_exp(g, kind, x):
-    axis = -1 if g.chance() else any_axis(g, x)
-    dy = [g.new(result_shape("LogSumExp", [x.shape], axis=axis))] if "Backward" in kind else []
-    return g.op(kind, x, *dy, axis=axis)
 
 
 def vectors(g, count, shape):

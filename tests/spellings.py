@@ -22,7 +22,6 @@ class Spelling:
     shape: tuple[int, ...] = ROWS
     parameters: tuple[tuple[int, ...], ...] = ()
     has_gradient_op: bool = True
-    keeps: tuple[str, ...] = ()  # kinds that would be inside another spelling
 
 
 def linen(kind, module, shape=ROWS, names=("scale", "bias"), **options):
@@ -57,6 +56,12 @@ def equinox(kind, build, shape, parameter, batch_axes):
         return module(x)
 
     return Spelling(kind, function, shape, (parameter, parameter))
+
+
+def equinox_batch_norm(x, weight, bias):
+    module, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(12, "batch", mode="batch")
+    module = eqx.tree_at(lambda m: (m.weight, m.bias), module, (weight, bias))
+    return jax.vmap(lambda image: module(image, state)[0], axis_name="batch")(x)
 
 
 def plain_softmax(x, axis=-1):
@@ -162,7 +167,7 @@ SPELLINGS = {
     ),
     # This is no softmax: a row of the lowest f32 gives ones.
     "logsumexp-exp": Spelling(
-        "LogSumExp", lambda x: jnp.exp(x - jax.nn.logsumexp(x, -1, keepdims=True)), keeps=("Exp",)
+        "LogSumExp", lambda x: jnp.exp(x - jax.nn.logsumexp(x, -1, keepdims=True))
     ),
     "cross-entropy-mean": Spelling("LogSumExp", mean_cross_entropy),
     "softmax-log": Spelling("SoftMax", lambda x: jnp.log(jax.nn.softmax(x))),
@@ -210,6 +215,7 @@ SPELLINGS = {
     "group-torch": Spelling("GroupNorm", groups_like_torch, _PLANES, _PAIR),
     "batch-linen": Spelling(_BATCH_NORM, linen_batch_norm, IMAGES, _PAIR),
     "batch-linen-planes": Spelling(_BATCH_NORM, lambda *a: linen_batch_norm(*a, 1), _PLANES, _PAIR),
+    "batch-equinox": Spelling(_BATCH_NORM, equinox_batch_norm, _PLANES, _PAIR),
     "batch-plain": Spelling(_BATCH_NORM, lambda *a: by_deviation(*a, 0), (7, 12), _PAIR),
     "gelu-tanh": Spelling("GELU", jax.nn.gelu),
     "gelu-erfc": Spelling("GELU", lambda x: jax.nn.gelu(x, approximate=False)),

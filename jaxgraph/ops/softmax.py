@@ -86,26 +86,13 @@ def log_softmax_backward(dy: Array, y: Array, *, axis: int = -1) -> Array:
     return dy - lax.exp(y) * sum_over(dy, [resolve_axis(axis, y.ndim)])
 
 
-def _exponentials(x: Array, axis: int) -> tuple[Array, Array, Array]:
-    """Each row's shift, the exponentials of x less that, and their sum. No infinity is a shift."""
+@op("LogSumExp", _softmax(wants=wants_size(_LOGITS)))
+def log_sum_exp(x: Array, *, axis: int = -1) -> list[Array]:
+    """Its gradient is exp(x - shift) / total. With y for a shift, large rows would lose digits."""
+    axis = resolve_axis(axis, x.ndim)
     maximum = fast_max_over(lax.stop_gradient(x), [axis])
     shift = select(lax.is_finite(maximum), maximum, 0.0)
     # As `rounded_operand`, but a NaN stays, since an infinite sum is a result here.
-    weights = lax.exp(minimum(x, lax.full_like(x, np.finfo(np.float32).max)) - shift)
-    return shift, weights, sum_over(weights, [axis])
-
-
-@op("LogSumExp", _softmax(wants=wants_size(_LOGITS)))
-def log_sum_exp(x: Array, *, axis: int = -1) -> Array:
-    shift, _, total = _exponentials(x, resolve_axis(axis, x.ndim))
-    return lax.log(total) + shift
-
-
-@op(
-    "LogSumExpBackward",
-    _gradient(gradient_of="LogSumExp", roles=["data", "gradient"], wants=wants_size(_LOGITS)),
-)
-def log_sum_exp_backward(x: Array, dy: Array, *, axis: int = -1) -> Array:
-    _, weights, total = _exponentials(x, resolve_axis(axis, x.ndim))
-    expect_shape("dy", dy.shape, total.shape)
-    return weights * (dy / total)
+    rounded = minimum(x, lax.full_like(x, np.finfo(np.float32).max))
+    total = sum_over(lax.exp(rounded - shift), [axis])
+    return [lax.log(total) + shift, shift, total]

@@ -51,22 +51,11 @@ def log_softmax_backward(dy: Array, y: Array, *, axis: int) -> Any:
     return dy - np.exp(y) * dy.sum(axis, keepdims=True)
 
 
-def _exponentials(x: Array, axis: int) -> tuple[Array, Array]:
-    """Of x less each row's maximum, or of x itself where that is not finite; and what was taken."""
-    peak = np.nan_to_num(x.max(axis, keepdims=True, initial=-np.inf), posinf=0, neginf=0)
-    return np.exp(x - peak), peak
-
-
 @register("LogSumExp")
 def log_sum_exp(x: Array, *, axis: int) -> Any:
-    weights, peak = _exponentials(x, axis)
-    return peak + np.log(weights.sum(axis, keepdims=True))
-
-
-@register("LogSumExpBackward")
-def log_sum_exp_backward(x: Array, dy: Array, *, axis: int) -> Any:
-    weights, _ = _exponentials(x, axis)
-    return dy * weights / weights.sum(axis, keepdims=True)
+    shift = np.nan_to_num(x.max(axis, keepdims=True, initial=-np.inf), posinf=0, neginf=0)
+    total = np.exp(x - shift).sum(axis, keepdims=True)
+    return shift + np.log(total), shift, total
 
 
 def _standardize(x: Array, axes: Axes, epsilon: float) -> tuple[Array, Array, Array]:

@@ -65,7 +65,8 @@ def _raise(raising: Raising, gate: Op, tensor: Tensor) -> bool:
 
 def gate_by_relu(graph: Graph, context: Context) -> Graph:
     """x > 0 is ReLU(x) > 0. A gradient that asks so leaves x itself unstored."""
-    around, replacements = Surroundings(graph, context), {}
+    around = Surroundings(graph, context)
+    replacements: dict[int, list[Op]] = {}
     for relu in around.anchors("ReLU"):
         [x], [y] = relu.inputs, relu.outputs
         others = [op for op in around.readers(x) if op is not relu]

@@ -103,6 +103,10 @@ class Draft:
         result = self._raising.new_tensor(dtype, shape)
         return self._add("Constant", [], result, value=constant_text(number), shape=shape)
 
+    def elementwise(self, kind: str, *operands: Tensor) -> Tensor:
+        """In f32, and in the shape of the first operand."""
+        return self._add(kind, operands, self._raising.new_tensor(DType.f32, operands[0].shape))
+
     def op(
         self,
         probe: Probe,

@@ -28,7 +28,9 @@ def forms(frame: Frame, shape: Shape, *, centred: bool) -> Iterator[Form]:
     """The best first. `shape` is that in which the program reduces x."""
     count, row, kept = len(frame.sizes), frame.row, frame.kept
     if kept == frame.dims[: len(kept)]:
-        axis = max(n for n in range(len(shape)) if math.prod(shape[n:]) == frame.size(row))
+        axis = max(n for n in range(len(shape)) if math.prod(shape[n:]) >= frame.size(row))
+        if math.prod(shape[axis:]) > frame.size(row):
+            shape, axis = frame.sizes, len(kept)
         kind = "LayerNorm" if centred else "RMSNorm"
         yield Form(kind, {"begin_norm_axis": axis}, shape, row, shape[axis:], shape[:axis])
     if not centred:

@@ -108,23 +108,24 @@ def _raise(raising: Raising, total: Op, tensor: Tensor, centred: bool) -> bool:
     blank = Probe(raising, total, frame, _KINDS, [1 / frame.size(frame.row)])
     if not (blank.is_practical and frame.row) or tensor.size != total.inputs[0].size:
         return False
-    x = Value(copies[-1], blank.sample("x"), frame.dims)
-    epsilon, possible = _epsilon(blank.run(x)), list(forms(frame, shape, centred=centred))
-    if epsilon is None or not possible:
+    radicand = _radicand(blank.run(Value(copies[-1], blank.sample("x"), frame.dims)))
+    if radicand is None or not 0 <= (epsilon := radicand.array[samples.ZEROS].flat[0]) < np.inf:
         return False
-    standard = _Standardized(blank, x, epsilon, centred)
+    # A later sum may take in further dims, as that over a `vmap` does.
+    frame = replace(frame, row=tuple(sorted({*frame.row, *frame.others(radicand.dims)})))
+    blank = replace(blank, frame=frame)
+    x = Value(copies[-1], blank.sample("x"), frame.dims)
+    standard = _Standardized(blank, x, float(epsilon), centred)
     plain = blank.run(x, Wanted(standard.y, frame.dims))
-    norms = _norms(standard, plain, possible)
+    possible = list(forms(frame, shape, centred=centred))
+    norms = _norms(standard, plain, possible) if possible else ()
     return any(_replace(raising, standard, plain, norm) for norm in norms)
 
 
-def _epsilon(probe: Probe) -> float | None:
-    """What stands under the first root where x is 0."""
-    for op in probe.ops.values():
-        if abs(_exponent(probe.around, op)) == 0.5 and op.inputs[0].id in probe.values:
-            epsilon = float(probe.values[op.inputs[0].id].array[samples.ZEROS].flat[0])
-            return epsilon if 0 <= epsilon < np.inf else None
-    return None
+def _radicand(probe: Probe) -> Value | None:
+    """What stands under the first root. Where x is 0, that is epsilon."""
+    roots = (op for op in probe.ops.values() if abs(_exponent(probe.around, op)) == 0.5)
+    return next((probe.values.get(op.inputs[0].id) for op in roots), None)
 
 
 def _norms(standard: _Standardized, plain: Probe, possible: Sequence[Form]) -> Iterator[_Norm]:

@@ -134,7 +134,8 @@ class Probe:
 
     def holders(self, wanted: Wanted) -> list[Value]:
         """The tensors of the last run in which `wanted` first arises, and their reshapes."""
-        holders, later = {}, set()
+        holders: dict[int, Value] = {}
+        later: set[int] = set()
         for value in self.latest:
             if not value.rest and wanted.is_in(value):
                 op = self.around.graph.producers[value.tensor.id]

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from jaxgraph.graph import Graph, Op, Shape
+from jaxgraph.graph import Graph, Op, Shape, Tensor
 from jaxgraph.passes.context import Context
 from jaxgraph.passes.raising.drafts import Draft, Raising, Result
 from jaxgraph.passes.raising.frames import Frame, without
@@ -101,17 +101,28 @@ def _raise(raising: Raising, logits: _Logits, shape: Shape, axis: int) -> bool:
         if not holders[kind] and draft.is_complete:
             break
         dims = goals[kind].dims
-        y_shape = shape if dims == probe.frame.dims else without(shape, [axis])
         backward = gradients(probe, probe.latest, partial(logits.gradient, kind), dims)
         if not (holders[kind] or backward):
             continue
-        [y] = draft.op(probe, kind, [x], [Result(y_shape, holders[kind])], axis=axis)
+        y_shape = shape if dims == probe.frame.dims else without(shape, [axis])
+        results = [Result(y_shape, holders[kind])]
+        if kind == "LogSumExp" and backward:
+            results += [Result(y_shape), Result(y_shape)]
+        y, *statistics = draft.op(probe, kind, [x], results, axis=axis)
         for each in backward:
             dy = draft.spread(probe.frame, each.dy, dims, y_shape)
-            inputs = [x, dy] if kind == "LogSumExp" else [dy, y]
-            if dx := _before_mask(each, logits.mask):
-                draft.op(each.probe, f"{kind}Backward", inputs, [Result(shape, dx)], axis=axis)
+            dx = [Result(shape, _before_mask(each, logits.mask))]
+            if kind == "LogSumExp":
+                draft.op(each.probe, "Multiply", _factors(draft, x, dy, *statistics), dx)
+            else:
+                draft.op(each.probe, f"{kind}Backward", [dy, y], dx, axis=axis)
     return draft.commit()
+
+
+def _factors(draft: Draft, x: Tensor, dy: Tensor, shift: Tensor, total: Tensor) -> list[Tensor]:
+    """Those of LogSumExp's gradient. To take the exponentials again is faster than to store them."""
+    weights = draft.elementwise("Exp", draft.elementwise("Subtract", x, shift))
+    return [weights, draft.elementwise("Divide", dy, total)]
 
 
 def _before_mask(gradient: Gradient, mask: Value | None) -> list[Value]:

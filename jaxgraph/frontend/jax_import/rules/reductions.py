@@ -1,5 +1,9 @@
 """Reductions of floats."""
 
+from collections.abc import Sequence
+
+from jax import lax
+
 from jaxgraph.frontend.jax_import.rules.registry import Site, float_rule
 from jaxgraph.graph import Tensor
 
@@ -17,3 +21,12 @@ _as_kind("reduce_sum", "ReduceSum")
 _as_kind("reduce_max", "ReduceMax")
 _as_kind("reduce_min", "ReduceMin")
 _as_kind("reduce_prod", "ReduceProd")
+
+
+@float_rule("psum")
+def sum_over_vmap(site: Site, *operands: Tensor) -> Sequence[Tensor] | None:
+    """`vmap` has turned the name of its axis into a position."""
+    axes = site.params["axes"]
+    if site.params["axis_index_groups"] or not all(isinstance(axis, int) for axis in axes):
+        return None
+    return site.trace(lambda *xs: [lax.reduce_sum(x, axes) for x in xs], *operands)
