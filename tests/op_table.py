@@ -122,6 +122,7 @@ BEYOND_ONEDNN = [
       for how in ("set", "add")),
     Case("TopK", "5x19", k=3), Case("TopK", "s32:19x5", k=19, axis=0),
     Case("ArgMax", "15x19"), Case("ArgMax", "s8:19x15", axis=0, smallest=True),
+    Case("Sort", "5x19"), Case("Sort", "s32:19x5", out="s32", axis=0),
     Case("CumSum", "5x19"), Case("CumSum", "s32:19x5", axis=0, reverse=True),
     *(Case(kind, operands, interleaved=interleaved) for kind in ("Rotary", "RotaryBackward")
       for operands in ("2x5x3x8 5x1x4 5x1x4", "bf16:5x6 5x6 6") for interleaved in (False, True)),

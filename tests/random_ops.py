@@ -480,11 +480,13 @@ def gather(g, kind, x):
     return g.op(kind, x, updates, *indices, **attrs)
 
 
-@recipe("TopK ArgMax CumSum", SOME_AXIS)
+@recipe("TopK ArgMax CumSum Sort", SOME_AXIS)
 def along_an_axis(g, kind, x):
     axis = any_axis(g, x)
     if kind == "CumSum":
         return g.op(kind, x, axis=axis, reverse=g.chance())
+    if kind == "Sort":
+        return g.multi_op(kind, x, dtypes=[x.dtype], axis=axis)[0]
     if kind == "TopK":
         return g.multi_op(kind, x, dtypes=[g.dtype], axis=axis, k=g.randint(1, x.shape[axis]))[0]
     return g.op(kind, g.new(x.shape), axis=axis, smallest=g.chance()).astype(g.dtype)

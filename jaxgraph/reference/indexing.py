@@ -118,6 +118,12 @@ def top_k(x: Array, *, k: int, axis: int) -> tuple[Array, Array]:
     return np.take_along_axis(x, positions, axis), positions.astype(np.int32)
 
 
+@register("Sort", exact=True)
+def sort(x: Array, *, axis: int) -> tuple[Array, Array]:
+    positions = np.argsort(x.astype(np.float64), axis, kind="stable")
+    return np.take_along_axis(x, positions, axis), positions.astype(np.int32)
+
+
 @register("ArgMax", exact=True)
 def arg_max(x: Array, *, axis: int, smallest: bool) -> Any:
     return (np.argmin if smallest else np.argmax)(x.astype(np.float64), axis).astype(np.int32)

@@ -15,7 +15,7 @@ from jaxgraph.ops import OPS, Traits, flops, reduction_length, traits_of
 from jaxgraph.ops.jaxprs import jaxpr_of
 
 PRODUCTS = {"dot_general", "conv_general_dilated"}
-REDUCING = ("reduce", "scatter", "cum", "top_k", "arg")
+REDUCING = ("sort", "reduce", "scatter", "cum", "top_k", "arg")
 KINDS = sorted({case.kind for case in CASES})
 
 

@@ -26,6 +26,8 @@ from jaxgraph.kernels.cpu.elementwise.scatter import scatter_add
 from jaxgraph.kernels.cpu.elementwise.updates import several_results
 from jaxgraph.kernels.cpu.expr.reduction import REDUCING_PRIMITIVES
 from jaxgraph.kernels.cpu.gemm.matmul import gated_matmul, matmul
+from jaxgraph.kernels.cpu.ordered.running_sum import running_sum
+from jaxgraph.kernels.cpu.ordered.sort import sorting_network
 from jaxgraph.kernels.cpu.pool.match import avg_pool, interpolate, max_pool, max_pool_gradient
 from jaxgraph.kernels.cpu.reduce.group_norm import group_norm, suits_slabs
 from jaxgraph.kernels.cpu.reduce.joint import joint_reductions
@@ -64,6 +66,8 @@ _FAMILIES: Mapping[str, Sequence[_Matcher]] = {
     "InterpolateBackward": (interpolate,),
     "MaxPool": (max_pool,),
     "MaxPoolBackward": (max_pool_gradient,),
+    "CumSum": (running_sum,),
+    "Sort": (sorting_network,),
 }
 
 

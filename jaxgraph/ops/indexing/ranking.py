@@ -1,4 +1,6 @@
-"""Ops that go along an axis in order: for its largest elements, or for its running sum."""
+"""Ops that go along an axis in order: to rank its elements, or for its running sum."""
+
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -30,6 +32,22 @@ def top_k(x: Array, *, k: int, axis: int = -1) -> list[Array]:
     if not 0 <= k <= x.shape[axis]:
         raise GraphError(f"k must lie between 0 and {x.shape[axis]}, not {k}")
     return [jnp.moveaxis(y, -1, axis) for y in lax.top_k(jnp.moveaxis(x, axis, -1), k)]
+
+
+@op(
+    "Sort",
+    Traits("reduces", terms=_axis_length, wants=wants_the_same),
+    types={"x": NUMBERS},
+    results=[NUMBERS, [DType.s32]],
+    default_results=lambda node: [node.inputs[0].dtype, DType.s32],
+)
+def sort(x: Array, *, axis: int = -1, node: Op) -> Sequence[Array]:
+    """The elements in rising order, NaN last, and their positions. Equal ones keep their order."""
+    axis = resolve_axis(axis, x.ndim)
+    if node.inputs[0].dtype != node.outputs[0].dtype:
+        raise GraphError("the sorted elements must have the type of the input")
+    operands = [x, lax.broadcasted_iota(np.int32, x.shape, axis)]
+    return lax.sort(operands[: len(node.outputs)], axis, is_stable=True, num_keys=1)
 
 
 @op(

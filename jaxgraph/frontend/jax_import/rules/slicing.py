@@ -99,6 +99,20 @@ def top_k(site: Site, x: Tensor) -> Sequence[Tensor] | None:
     return site.emit.multi_op("TopK", [x], site.types, **attrs)
 
 
+@rule("sort")
+def sort(site: Site, x: Tensor, *others: Tensor) -> Sequence[Tensor] | None:
+    """Of one array, alone or with its positions, as `argsort` and the gradient have it."""
+    emit, axis = site.emit, site.params["dimension"]
+    indices = [emit.producer(emit.unbroadcast(other), "GenIndex") for other in others]
+    are_positions = all(
+        index and index.attrs["axis"] == axis and index.outputs[0].size == x.shape[axis] > 1
+        for index in indices
+    )
+    if x.dtype not in (*FLOATS, DType.s32) or len(others) > 1 or not are_positions:
+        return None
+    return emit.multi_op("Sort", [x], site.types, axis=axis)
+
+
 @rule("argmax")
 def arg_max(site: Site, x: Tensor, smallest: bool = False) -> Tensor | None:
     if x.dtype not in VALUES or site.dtype is not DType.s32:

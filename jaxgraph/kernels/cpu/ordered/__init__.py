@@ -1,0 +1,1 @@
+"""Ops that go along an axis in order: running sums and sorting."""
