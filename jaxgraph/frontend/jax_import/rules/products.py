@@ -10,6 +10,13 @@ from jaxgraph.frontend.jax_import.emitter import Emitter
 from jaxgraph.frontend.jax_import.rules.registry import Site, float_rule
 from jaxgraph.graph import DType, Shape, Tensor
 
+# The algorithms that sum in f32, each with the types that XLA's CPU code then leaves unrounded.
+_EXACT_TYPES = {
+    lax.DotAlgorithmPreset.F32_F32_F32: {DType.f32, DType.bf16, DType.f16},
+    lax.DotAlgorithmPreset.BF16_BF16_F32: {DType.f32, DType.bf16},
+    lax.DotAlgorithmPreset.F16_F16_F32: {DType.f16},
+}
+
 
 class _Side(NamedTuple):
     """An operand, and its axes by what the product does with them."""
@@ -28,7 +35,9 @@ class _Side(NamedTuple):
 
 @float_rule("dot_general")
 def dot_general(site: Site, a: Tensor, b: Tensor) -> Tensor | None:
-    if isinstance(site.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
+    precision = site.params["precision"]
+    is_algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    if is_algorithm and not {a.dtype, b.dtype} <= _EXACT_TYPES.get(precision, set()):
         return None
     contracted, batch = site.params["dimension_numbers"]
     left, right = map(_Side, (a, b), contracted, batch)

@@ -5,9 +5,10 @@ A block holds whole rows, so it needs no statistics from the forward pass. Its s
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 from jaxgraph.graph import DType
@@ -20,7 +21,13 @@ from jaxgraph.kernels.cpu.attention.problem import (
     AttentionGradient,
     Mixing,
 )
-from jaxgraph.kernels.cpu.attention.rows import exponential, inverse_of, shift_of, store_block
+from jaxgraph.kernels.cpu.attention.rows import (
+    exponential,
+    inverse_of,
+    shift_of,
+    store_block,
+    tile_overhead,
+)
 from jaxgraph.kernels.cpu.expr.nodes import Expr, Name
 from jaxgraph.kernels.cpu.gemm.pack import Words
 from jaxgraph.kernels.cpu.gemm.panels import Panels
@@ -39,6 +46,8 @@ from jaxgraph.kernels.cpu.vector.pointer import Pointer
 _MAX_SPLITS = 32  # each has sums of its own in memory
 _MAX_ROW_TERM = 2.0**100  # assumed while scores are skipped, and checked afterwards
 
+_Combine = Callable[[IrValue, IrValue], IrValue]
+
 
 @dataclass(frozen=True)
 class GradientPlan:
@@ -51,6 +60,7 @@ class GradientPlan:
 def plan_gradient(target: Target, problem: AttentionGradient) -> GradientPlan:
     (batches, rows, keys), f32 = problem.scoring.shape, target.f32
     cover = partial(cover_cycles, f32, target.lanes)
+    is_masked = mask.has_a_diagonal(problem.masked)
 
     def cycles(tile: TileShape) -> float:
         products = (x for x in (problem.scoring, problem.incoming) if x)
@@ -59,7 +69,7 @@ def plan_gradient(target: Target, problem: AttentionGradient) -> GradientPlan:
             total += cover(_tile_over_keys(target, tile, x), rows, x.columns) * keys
         for x in problem.over_rows:
             total += cover(_tile_over_rows(target, tile, x), x.columns, keys) * rows
-        return batches * total
+        return batches * total * tile_overhead(target, tile, keys, is_masked)
 
     tile = min((x for x in f32.shapes if x.mr <= target.registers // 4 + 2), key=cycles)
     blocks = ceil_div(rows, target.costs.attention_gradient_rows)
@@ -133,8 +143,9 @@ class _GradientWriter:
             self._floats(plan.block_rows * k.lanes) for _ in range(3)
         )
         self.spans = k.scratch(DType.s32, 2 * self.panels)
-        self.masks = mask.masks_in([problem.scores] if problem.scores else self.results)
-        self.negligible = mask.negligible(problem.scores, later) if self.masks else None
+        self.negligible = None
+        if mask.masks_in(problem.masked):
+            self.negligible = mask.negligible(problem.scores, later)
 
         matrices = [x.left for x in self.products.values()]
         matrices += [x.other.swapped for x in problem.over_rows]
@@ -271,14 +282,20 @@ class _GradientWriter:
             with self.k.when(span.first < span.stop):
                 yield span
 
-    def _cells(self, span: _Span) -> Iterator[_Cell]:
+    def _rows(self, span: _Span) -> Iterator[tuple[Index, list[_Cell]]]:
         k = self.k
+
+        def cell(row: Index, lane: int) -> _Cell:
+            key = span.panel * self.nr + lane
+            offset = span.panel * self.panel_size + row * self.nr + lane
+            lanes = Lanes(-1, live(k, key, self.keys, self.nr))
+            return _Cell(row, offset, [self.batch, self.first_row + row, key], lanes)
+
         for row in k.range(span.first, span.stop):
-            for lane in range(0, self.nr, k.lanes):
-                key = span.panel * self.nr + lane
-                offset = span.panel * self.panel_size + row * self.nr + lane
-                lanes = Lanes(-1, live(k, key, self.keys, self.nr))
-                yield _Cell(row, offset, [self.batch, self.first_row + row, key], lanes)
+            yield row, [cell(row, lane) for lane in range(0, self.nr, k.lanes)]
+
+    def _cells(self, span: _Span) -> Iterator[_Cell]:
+        return (cell for _, cells in self._rows(span) for cell in cells)
 
     def _evaluate(self, expr: Expr, cell: _Cell, dead: float = 0.0) -> IrValue:
         """With `dead` in the lanes past the last key."""
@@ -304,51 +321,50 @@ class _GradientWriter:
                 self.array_of[name] + (span.panel * self.panel_size + row * self.nr), self.nr
             )
 
-    def _fill(self, vectors: Pointer, number: float) -> None:
-        for row in self.k.range(self.count):
-            (vectors + row * self.k.lanes).store(self.k.lift(number, self.k.floats))
-
-    def _update(self, vectors: Pointer, row: Index, change: Callable[[IrValue], IrValue]) -> None:
+    def _fold(self, vectors: Pointer, row: Index, combine: _Combine, terms: list[IrValue]) -> None:
         place = vectors + row * self.k.lanes
-        place.store(change(place.load()))
+        place.store(reduce(combine, terms, place.load()))
+
+    def _change(self, vectors: Pointer, change: Callable[[IrValue], IrValue]) -> None:
+        for row in self.k.range(self.count):
+            place = vectors + row * self.k.lanes
+            place.store(change(place.load()))
 
     def _normalize(self, keys: Pointer) -> None:
         """Leave the scores' exponentials, and each row's largest and the inverse of its sum."""
         k, scores, array = self.k, self.problem.scores, self.array_of[PROBABILITY]
-        self._fill(self.shifts, -math.inf)
+        self._change(self.shifts, lambda _: k.lift(-math.inf, k.floats))
         for span in self._spans():
             self._multiply(PRODUCT, keys, span)
-            for cell in self._cells(span) if scores else ():
-                assert scores
-                score = self._evaluate(scores, cell, -math.inf)
-                (array + cell.offset).store(score)
-                self._update(self.shifts, cell.row, partial(fn.at_least, bound=score))
+            if scores:
+                for row, cells in self._rows(span):
+                    values = [self._evaluate(scores, cell, -math.inf) for cell in cells]
+                    _store(array, cells, values)
+                    self._fold(self.shifts, row, fn.at_least, values)
         if not scores:
             return
-        for row in k.range(self.count):
-            self._update(self.shifts, row, lambda peaks: fn.across(peaks, fn.at_least))
-        self._fill(self.inverses, 0.0)
+        self._change(self.shifts, lambda peaks: fn.across(peaks, fn.at_least))
+        self._change(self.inverses, lambda _: k.zeros)
         for span in self._spans():
-            for cell in self._cells(span):
-                shift = shift_of((self.shifts + cell.row * k.lanes).load())
-                weight = exponential((array + cell.offset).load(), shift)
-                (array + cell.offset).store(weight)
-                self._update(self.inverses, cell.row, weight.__add__)
-        for row in k.range(self.count):
-            self._update(self.inverses, row, partial(inverse_of, self.problem.empty_rows_are_zero))
+            for row, cells in self._rows(span):
+                shift = shift_of((self.shifts + row * k.lanes).load())
+                values = [exponential((array + cell.offset).load(), shift) for cell in cells]
+                _store(array, cells, values)
+                self._fold(self.inverses, row, operator.add, values)
+        self._change(self.inverses, partial(inverse_of, self.problem.empty_rows_are_zero))
 
     def _sum_row_terms(self, values: Pointer | None) -> None:
         terms = self.problem.row_terms
         if not values:
             return
-        self._fill(self.row_terms, 0.0)
+        self._change(self.row_terms, lambda _: self.k.zeros)
         for span in self._spans():
             self._multiply(GRADIENT, values, span)
             if terms:
-                for cell in self._cells(span):
-                    self._update(self.row_terms, cell.row, self._evaluate(terms, cell).__add__)
-        for row in self.k.range(self.count):
-            self._update(self.row_terms, row, lambda sums: fn.across(sums, IrValue.__add__))
+                for row, cells in self._rows(span):
+                    addends = [self._evaluate(terms, cell) for cell in cells]
+                    self._fold(self.row_terms, row, operator.add, addends)
+        self._change(self.row_terms, partial(fn.across, combine=operator.add))
 
     def _weigh(self, span: _Span) -> None:
         for cell in self._cells(span):
@@ -416,6 +432,11 @@ class _GradientWriter:
 
         batch = self.split * self.batches + self.batch
         store_block(self.k, mixing.result.swapped, batch, 0, mixing.columns, read)
+
+
+def _store(array: Pointer, cells: Sequence[_Cell], values: Sequence[IrValue]) -> None:
+    for cell, value in zip(cells, values, strict=True):
+        (array + cell.offset).store(value)
 
 
 def _add_to(sums: Pointer, stride: int, tile: Tile) -> None:

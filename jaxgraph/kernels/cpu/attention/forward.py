@@ -8,7 +8,13 @@ from typing import NamedTuple
 from jaxgraph.graph import DType
 from jaxgraph.kernels.cpu.attention import mask
 from jaxgraph.kernels.cpu.attention.problem import PROBABILITY, PRODUCT, Attention
-from jaxgraph.kernels.cpu.attention.rows import exponential, inverse_of, shift_of, store_block
+from jaxgraph.kernels.cpu.attention.rows import (
+    exponential,
+    inverse_of,
+    shift_of,
+    store_block,
+    tile_overhead,
+)
 from jaxgraph.kernels.cpu.expr.nodes import VALUE, Expr, Name
 from jaxgraph.kernels.cpu.gemm.in_place import add_across, add_along
 from jaxgraph.kernels.cpu.gemm.lhs import Matrix
@@ -43,12 +49,20 @@ def attention_tiles(target: Target, problem: Attention) -> tuple[float, TileShap
     mixing = {
         x: cover_cycles(second, lanes, x, rows, columns) * second.steps(keys) for x in second.shapes
     }
+    most_rows = max(6, target.registers // 4)  # each takes two registers for its exponentials
     pairs = (
         (a, b)
         for a, b in itertools.product(scoring, mixing)
-        if a.mr == b.mr <= target.registers // 4 and a.vectors % second.per_word == 0
+        if a.mr == b.mr <= most_rows and a.vectors % second.per_word == 0
     )
-    a, b = min(pairs, key=lambda pair: scoring[pair[0]] + mixing[pair[1]])
+    is_masked = mask.has_a_diagonal(problem.scores)
+
+    def cycles(pair: tuple[TileShape, TileShape]) -> float:
+        return (scoring[pair[0]] + mixing[pair[1]]) * tile_overhead(
+            target, pair[0], keys, is_masked
+        )
+
+    a, b = min(pairs, key=cycles)
     return batches * (scoring[a] + mixing[b]), a, b
 
 
@@ -93,7 +107,7 @@ class _AttentionWriter:
         self.block = self._keys_per_block(target.budgets.scratch_block)
         usual = self.keys.lies_along_depth and not self.values.lies_along_depth
         self.in_place = tiles == 1 and usual  # as in decoding
-        masks = mask.masks_in([problem.scores])
+        masks = set(mask.masks_in(problem.scores).values())
         # An added mask hides only products that are small beside it. To know that in decoding,
         # the keys would have to be read, which is all the work that there is to save.
         self.bounds_products = not self.in_place and bool(masks - {"select_n"})

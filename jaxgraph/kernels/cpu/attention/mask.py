@@ -6,7 +6,7 @@ row's largest is above `SAFE`. Where it is not, as in a fully masked row, the ke
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from jaxgraph.kernels.cpu.expr.nodes import Expr, Supplied, literal, node, placeholder
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
@@ -20,16 +20,20 @@ _ROUNDING = 1.25  # more than the rounding of operands and sums can add to a pro
 _MONOTONIC = ("round_to", "shorten", "unfused")
 
 
-def masks_in(exprs: Iterable[Expr]) -> set[str]:
-    """The primitives by which a mask may come in: `select_n`, `add` or `sub`."""
+def masks_in(scores: Expr) -> dict[Expr, str]:
+    """What may be masks, each with the primitive that applies it: `select_n`, `add` or `sub`."""
     return {
-        x.op
-        for expr in exprs
-        for x in expr.nodes()
+        arg: x.op
+        for x in scores.nodes()
         if x.op in ("select_n", "add", "sub") and x.placeholders()
         for arg in x.args
         if not arg.placeholders() and (arg.varies(1) or arg.varies(2))
     }
+
+
+def has_a_diagonal(scores: Expr) -> bool:
+    """Whether the edge of a mask may run across the rows and the keys, as a causal one does."""
+    return any(x.varies(1) and x.varies(2) for x in masks_in(scores))
 
 
 def negligible(scores: Expr | None, zeros: Sequence[Expr]) -> Expr:

@@ -42,7 +42,7 @@ class AttentionRegion(Region):
         return found[0]
 
     def _computed(self, tensor: Tensor, depth: int) -> tuple[Expr, tuple[Op, ...]] | None:
-        """`tensor` and its ops, if it follows cheaply from indices and from smaller tensors."""
+        """`tensor` and its ops, if it follows cheaply from indices and from little memory."""
         if tensor.id not in self._masks:
             try:
                 self._masks[tensor.id] = self._compute(tensor, depth)
@@ -67,5 +67,8 @@ class AttentionRegion(Region):
         value = part._elementwise(op, read)
         nodes = value.nodes()
         is_cheap = len(nodes) <= _MAX_MASK_NODES and all(x.op in _CHEAP_PRIMITIVES for x in nodes)
-        expands = all(view.elements < tensor.size for view in value.views("load"))
-        return (value, tuple(part.ops)) if is_cheap and (expands or traits_of(op).moves) else None
+        loaded = sum(x.leaf_view.elements * x.source.dtype.bits for x in nodes if x.op == "load")
+        # A constant would be stored only once, so it has to save traffic.
+        most = tensor.size * tensor.dtype.bits * (1 if tensor.id in scope.constants else 2)
+        is_light = loaded < most or traits_of(op).moves
+        return (value, tuple(part.ops)) if is_cheap and is_light else None

@@ -54,3 +54,8 @@ class AttentionGradient:
     @property
     def mixings(self) -> list[Mixing]:
         return [*self.over_keys, *self.over_rows]
+
+    @property
+    def masked(self) -> Expr:
+        """An expression that holds the mask, if there is one."""
+        return self.scores or self.mixings[0].weights

@@ -6,8 +6,22 @@ from collections.abc import Callable
 from jaxgraph.kernels.cpu.expr.nodes import VALUE, Expr
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import sweep
+from jaxgraph.kernels.cpu.target.description import Target
+from jaxgraph.kernels.cpu.target.microkernel import TileShape
 from jaxgraph.kernels.cpu.vector import math as fn
 from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue
+
+
+def tile_overhead(target: Target, tile: TileShape, keys: int, is_masked: bool) -> float:
+    """A factor on the cycles of products whose tile of scores has this shape.
+
+    Fewer rows wait longer for their panels, and a wider panel reaches further into a mask.
+    """
+    return (
+        1
+        + target.costs.attention_panel_wait / tile.mr
+        + is_masked * tile.vectors * target.lanes / keys
+    )
 
 
 def shift_of(largest: IrValue) -> IrValue:
@@ -16,7 +30,7 @@ def shift_of(largest: IrValue) -> IrValue:
 
 
 def exponential(score: IrValue, shift: IrValue) -> IrValue:
-    return fn.exp2((score - shift) * fn.LOG2_E)
+    return score.k.unit.decay(score - shift)
 
 
 def inverse_of(empty_rows_are_zero: bool, sums: IrValue) -> IrValue:

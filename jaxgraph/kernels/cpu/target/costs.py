@@ -46,6 +46,7 @@ class Costs:
     split_k_depth: int  # that repays a second kernel
     split_k_sums: int  # for each thread, under which there are too few to share
     attention_task_tiles: int
+    attention_panel_wait: float  # for keys that come from L2, in rows of work
     attention_gradient_rows: int  # in a block, whose scores are kept whole
     attention_split_rows: int  # what sharing a head with other tasks costs each, in rows of work
 
@@ -110,6 +111,7 @@ ZEN5 = Costs(
     split_k_depth=8192,
     split_k_sums=512,
     attention_task_tiles=16,
+    attention_panel_wait=0.15,
     attention_gradient_rows=96,
     attention_split_rows=16,
     winograd_tiles=(16, 40),

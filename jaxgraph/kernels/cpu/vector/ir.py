@@ -154,6 +154,7 @@ class VectorUnit:
     # x as a power and the fraction that is left over, so that 2^x = scale(2^fraction, power).
     split_power: Callable[[IrValue], tuple[IrValue, IrValue]]
     scale: Callable[[IrValue, IrValue], IrValue]  # x · 2^power, for powers up to ±252
+    decay: Callable[[IrValue], IrValue]  # the fastest e^x for x ≤ 0
     # Each lane takes the float that its pick names, among up to `permute_sources` vectors.
     permute: Callable[..., IrValue]
     permute_sources: int

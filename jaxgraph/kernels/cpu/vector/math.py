@@ -14,6 +14,7 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 
 # Least-maximum-error fits, lowest power first.
 _EXP2 = (1.0, 0.6931513, 0.24016444, 0.055799916, 0.009017028, 0.0018671314)
+_EXP2_AROUND_ZERO = (1.0, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727)
 _EXPM1 = (0.5, 0.16666543, 0.041666277, 0.008366592, 0.0013947064)
 _LOG1P = (
     -0.49999982,
@@ -95,6 +96,15 @@ def exp2(x: IrValue) -> IrValue:
 def exp(x: IrValue) -> IrValue:
     power, rest = _split_by_ln2(x)
     return x.k.unit.scale(polynomial(rest, (1.0, 1.0, *_EXPM1)), power)
+
+
+def decay(x: IrValue) -> IrValue:
+    """e^x where x is not positive, with a relative error that grows with -x. From -88 it is 0."""
+    x = at_least(x, -88.0)
+    shift = 1.5 * 2**23 + 127  # adding it rounds, and leaves a biased exponent in the low bits
+    rounded = fma(x, LOG2_E, shift)
+    power = (rounded.bitcast(x.k.integers) << 23).bitcast(x.type)
+    return polynomial(fma(x, LOG2_E, shift - rounded), _EXP2_AROUND_ZERO) * power
 
 
 def expm1(x: IrValue) -> IrValue:
