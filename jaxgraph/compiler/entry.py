@@ -21,7 +21,8 @@ def compile(
     """A callable for `graph`, which compiles once for each set of input shapes.
 
     Args:
-        constants: Inputs that are copied, folded and packed now, by tensor id or name.
+        constants: Inputs that are copied, folded and packed now, by tensor id or name. They
+            join the constants that the graph carries, and win over those.
         max_batch: Compile now for every batch from 1 to this, and never again.
         batched: The inputs whose first axis is that batch, if not the likely ones.
         options: The fields of `Options`: `engine`, `policy`, `kernels`, `winograd`, `cuts`,

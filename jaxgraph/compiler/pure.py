@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxgraph.compiler import forks
-from jaxgraph.compiler.arguments import Arguments, Results, accept, at_shapes, output_names, renamed
+from jaxgraph.compiler.arguments import (
+    Arguments,
+    Results,
+    accept,
+    at_shapes,
+    by_id,
+    output_names,
+    renamed,
+)
 from jaxgraph.compiler.planning.tracing import trace
 from jaxgraph.compiler.planning.xla_steps import xla_steps
 from jaxgraph.graph import Graph, Tensor
@@ -16,14 +24,17 @@ from jaxgraph.passes.pipeline import optimize
 
 
 def to_jax(graph: Graph) -> Callable[[Arguments], Results]:
-    """`graph` as a function from a dict of all its inputs to a dict of its outputs.
+    """`graph` as a function from a dict of its inputs to a dict of its outputs.
+
+    A constant whose value the graph carries may be left out.
 
     It holds no generated kernel, so `jit`, `grad`, `vmap`, sharding and `export` all apply.
     """
 
     def function(inputs: Arguments) -> Results:
         forks.refuse_if_forked()
-        arrays, shapes = accept(graph, graph.inputs, inputs)
+        given = graph.carried_constants | by_id(graph, inputs)
+        arrays, shapes = accept(graph, graph.inputs, given)
         shaped = at_shapes(graph, shapes)
 
         def compute(arrays: Results) -> Results:

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxgraph.frontend.inference import infer_known
 from jaxgraph.frontend.spellings import modernize
-from jaxgraph.graph import Graph, GraphError, Op, deserialize
+from jaxgraph.graph import Graph, GraphError, Op, deserialize, value_files
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.shipped import find_case
 from jaxgraph.ops import definition, traits_of
@@ -21,6 +21,7 @@ def load(source: Source) -> Graph:
 
     `source` is a path, a parsed JSON document, or the name of a shipped case. If the file leaves
     an input's shape unknown, so stays all that depends on it, until `infer` or a call gives one.
+    A file that was saved with values finds them beside it; a parsed document has none.
     """
     graph = parse(source)
     return infer_known(replace(graph, ops=tuple(map(_without_spare_scales, graph.ops))))
@@ -37,6 +38,8 @@ def parse(source: Source) -> Graph:
     with blame(source=name):
         document = source if isinstance(source, dict) else deserialize.read(_locate(name))
         graph = modernize(deserialize.from_dict(document))
+        if graph.values_digest and not isinstance(source, dict):
+            graph = value_files.with_values(graph, value_files.read_beside(_locate(name)))
         return replace(graph, ops=tuple(map(_complete, graph.ops)), source=name)
 
 

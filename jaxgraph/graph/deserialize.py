@@ -21,6 +21,7 @@ from jaxgraph.graph.limits import (
 from jaxgraph.graph.model import UNKNOWN, FpMath, Graph, Op, Property, Tensor
 from jaxgraph.graph.names import read_names
 from jaxgraph.graph.topology import connect
+from jaxgraph.graph.value_files import MARK
 
 T = TypeVar("T")
 Json = Mapping[str, Any]
@@ -106,12 +107,15 @@ def from_dict(document: Any) -> Graph:
     if not ops:
         raise GraphError("the graph has no ops to compute")
 
+    digests = [digest for op in ops for digest in MARK.findall(op.name)]
+    ops = [replace(op, name=MARK.sub("", op.name)) for op in ops] if digests else ops
     graph = connect(
         [_with_shapes_from(wildcard_results, op) for op in ops],
         keep=keep,
         input_order=_integers(document, "input_ports", []),
         output_order=output_ports,
     )
+    graph = replace(graph, values_digest=digests[0]) if digests else graph
     return replace(graph, fpmath=_fpmath(document), wildcards=wildcards)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NoReturn
 
-from jaxgraph.graph.dtypes import DType
+from jaxgraph.graph.dtypes import BY_NUMPY, DType
 from jaxgraph.graph.errors import GraphError
 
 Shape = tuple[int, ...]
@@ -155,6 +155,7 @@ class Graph:
     original: Graph | None = field(default=None, compare=False)  # set by passes; never saved
     # Arrays that it carries for some of its inputs, by tensor id. A caller's own values win.
     values: Mapping[int, Any] = field(default_factory=dict, compare=False)
+    values_digest: str = field(default="", compare=False)  # of those that its file was saved with
 
     def __repr__(self) -> str:
         lines = [f"Graph {self.source}".strip() + self.signature]
@@ -169,6 +170,22 @@ class Graph:
     def as_written(self) -> Graph:
         """This graph before any pass."""
         return self.original or self
+
+    @cached_property
+    def carried(self) -> Mapping[int, Any]:
+        """The `values` that still fit their inputs. Floats follow a change of type."""
+        values = {t: self.values[t.id] for t in self.inputs if t.id in self.values}
+        return {
+            t.id: x if x.dtype == t.dtype.numpy else x.astype(t.dtype.numpy)
+            for t, x in values.items()
+            if x.shape == t.shape
+            and (x.dtype == t.dtype.numpy or (t.dtype.is_float and BY_NUMPY[x.dtype].is_float))
+        }
+
+    @property
+    def carried_constants(self) -> dict[int, Any]:
+        """These need not be given. What a graph carries for any other input is only an example."""
+        return {i: x for i, x in self.carried.items() if self.tensors[i].role == "constant"}
 
     @property
     def signature(self) -> str:

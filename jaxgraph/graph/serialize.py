@@ -3,12 +3,17 @@
 import json
 import math
 import os
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxgraph.graph.files import write_atomically
+from jaxgraph.graph import value_files
+from jaxgraph.graph.errors import GraphError, blame
+from jaxgraph.graph.files import is_stream, read_text, write_atomically
+from jaxgraph.graph.limits import MAX_FILE_BYTES
 from jaxgraph.graph.model import Attr, Graph, Op, Tensor, dense_strides
 from jaxgraph.graph.names import spell_names
 
@@ -20,6 +25,8 @@ _MEANINGFUL_WHEN_EMPTY = ("shape", "order")  # any other empty list means "not s
 
 def to_dict(graph: Graph) -> dict[str, Any]:
     ops = list(graph.ops)
+    for op in sorted(ops, key=lambda op: "equation" not in op.attrs):  # the more telling refusal
+        _require_plain(op)
     free_ids = iter(sorted(set(range(len(ops) + len(graph.outputs))) - {op.id for op in ops}))
     # benchdnn ignores the ports, so an output that ops also read needs an End.
     ops += [Op(next(free_ids), "End", (t,), ()) for t in graph.outputs if graph.consumers[t.id]]
@@ -44,7 +51,45 @@ def to_json(graph: Graph) -> str:
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
-    write_atomically(Path(path), to_json(graph))
+    """Write the graph file, and beside it NAME.safetensors if the graph carries values."""
+    file, values = Path(path), value_files.encode_values(graph)
+    with blame(source=os.fspath(path)):
+        if not file.name or file.is_dir():
+            raise GraphError("cannot write it: Is a directory")
+        if values and is_stream(file):
+            raise GraphError("the graph carries values, which need a file beside it")
+        if values:
+            first, *others = graph.ops
+            marked = replace(first, name=first.name + value_files.mark_of(values))
+            graph = replace(graph, ops=(marked, *others))
+        text, beside = to_json(graph), value_files.path_beside(file)
+        is_outdated = not values and _belong_together(file, beside)
+        if values:
+            write_atomically(beside, values)
+        write_atomically(file, text)
+        if is_outdated:  # or a server would take it for the new graph's constants
+            beside.unlink(missing_ok=True)
+
+
+def _belong_together(graph_file: Path, values_file: Path) -> bool:
+    with suppress(OSError, GraphError):
+        if graph_file.is_file() and values_file.is_file():
+            mark = value_files.MARK.search(read_text(graph_file, MAX_FILE_BYTES))
+            return mark is not None and mark[1] == value_files.digest(values_file.read_bytes())
+    return False
+
+
+def _require_plain(op: Op) -> None:
+    """A graph file holds no code, and only oneDNN's types."""
+    if equation := op.attrs.get("equation"):
+        place = f" at {op.location}" if op.location else ""
+        raise GraphError(
+            f"cannot save JAX's {equation.primitive}{place}: no op kind stands for it",
+            hint="a graph file holds no code; write it with other operations, or use jaxgraph.jit",
+            op=op,
+        )
+    if foreign := [t.dtype for t in (*op.inputs, *op.outputs) if t.dtype.is_foreign]:
+        raise GraphError(f"cannot save it: a graph file has no type {foreign[0]}", op=op)
 
 
 def _op(op: Op, input_ids: set[int]) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from jaxgraph.compiler.arguments import at_shapes, by_id
 from jaxgraph.driver.run.tensor_files import fit, read_arrays
 from jaxgraph.frontend import load
 from jaxgraph.frontend.inference import infer_known
-from jaxgraph.graph import Graph, GraphError, Shape, Tensor, deserialize
+from jaxgraph.graph import Graph, GraphError, Shape, Tensor, deserialize, value_files
 from jaxgraph.graph.errors import blame
+from jaxgraph.graph.files import read_bytes
 from jaxgraph.service.config import VERSION
 from jaxgraph.service.documents import JsonObject, Reserve
 from jaxgraph.service.footprint import compiled_bytes, estimated_bytes
@@ -106,6 +107,8 @@ def _read_graph(name: str, source: Upload | Files) -> Graph:
 
 
 def _read_constants(graph: Graph, source: Upload | Files, reserve: Reserve) -> dict[int, Array]:
+    if graph.values_digest and source.suffix != ".npz":
+        return _saved_constants(graph, source.constants, reserve)
     if source.constants is None:
         return {}
     read = functools.partial(read_arrays, reserve=lambda size: reserve(size, "reading them"))
@@ -121,6 +124,20 @@ def _read_constants(graph: Graph, source: Upload | Files, reserve: Reserve) -> d
     except GraphError as error:
         error.source = f"the constants of {graph.source}"
         raise
+
+
+def _saved_constants(graph: Graph, file: Path | bytes | None, reserve: Reserve) -> dict[int, Array]:
+    """Of a graph that was saved with values. Those of its other inputs are only examples."""
+    with blame(source=graph.source):
+        if file is None:
+            raise value_files.missing(graph.source + value_files.SUFFIX)
+        size = len(file) if isinstance(file, bytes) else file.stat().st_size
+        reserve(2 * size, "reading its values")
+        try:
+            content = file if isinstance(file, bytes) else read_bytes(file, size)
+        except GraphError as error:  # it names a path on the server
+            raise GraphError(f"its values: {error.cause}") from None
+        return value_files.with_values(graph, content).carried_constants
 
 
 def _fitted(array: Array, tensor: Tensor) -> Array:

@@ -59,6 +59,10 @@ class BatchedProgram(Program):
         sources = (*self._sources(), self.max_batch, tuple(self.batching.inputs))
         return pickling.restore, (type(self), *sources), {"padding": self.padding}
 
+    def _for_graph(self, graph: Graph) -> Program:
+        batched = tuple(self.batching.inputs)
+        return BatchedProgram(graph, self._given_constants(), self.options, self.max_batch, batched)
+
     def _validate_and_run(self, inputs: Arguments, call: Hashable) -> Results:
         arrays, shapes = self._accept(self.inputs, inputs)
         if self._key(shapes, bound=False) in self._pinned:

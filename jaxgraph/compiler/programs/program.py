@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -59,6 +60,9 @@ class Program:
         options.validate(graph)
         self.graph, self.options, self.device = graph, options, find_device(options.engine)
         constants = by_id(graph, constants)
+        self._carried = graph.carried_constants.keys() - constants.keys()
+        self._twins: dict[frozenset[int], Program] = {}  # by the carried constants that they lack
+        constants = graph.carried_constants | constants
         fixed = [t for t in graph.inputs if t.id in constants]
         arrays, self._constant_shapes = self._accept(fixed, constants)
         copies = {i: private_copy(x, self.device) for i, x in arrays.items()}
@@ -104,7 +108,8 @@ class Program:
             call = None
         shortcut = self._shortcuts.get(call)
         if shortcut is None or events.listeners:
-            return self._validate_and_run(inputs, call)
+            twin = self._twin_for(inputs)
+            return twin(inputs) if twin else self._validate_and_run(inputs, call)
         key, executable, input_ids, names, borrowed = shortcut
         with self._lock:
             self._hits += 1
@@ -116,6 +121,8 @@ class Program:
 
     def bind(self, inputs: Arguments) -> Bound:
         """Copy the inputs into place once, each in the memory order that the graph declares."""
+        if twin := self._twin_for(inputs):
+            return twin.bind(inputs)
         arrays, shapes = self._accept(self.inputs, inputs)
         return Bound(self._executable(shapes, bound=True), arrays, output_names(self.graph, inputs))
 
@@ -123,6 +130,8 @@ class Program:
         """What `bind` runs for these inputs, or for the graph's own shapes."""
         shapes = {t.id: t.shape for t in self.inputs}
         if inputs is not None:
+            if twin := self._twin_for(inputs):
+                return twin.executable(inputs)
             _, shapes = self._accept(self.inputs, inputs)
         return self._executable(shapes, bound=True)
 
@@ -136,8 +145,26 @@ class Program:
             return CacheInfo(self._hits, self._misses, len(self._cache), self._cached_bytes())
 
     def _sources(self) -> tuple[Graph, dict[int, Any], bytes]:
-        constants = {i: np.asarray(array) for i, array in self.constants.items()}
+        constants = {i: np.asarray(array) for i, array in self._given_constants().items()}
         return self.graph, constants, pickling.dump_code(self.graph, self.options)
+
+    def _given_constants(self) -> dict[int, jax.Array]:
+        return {i: array for i, array in self.constants.items() if i not in self._carried}
+
+    def _twin_for(self, inputs: Arguments) -> "Program | None":
+        """If `inputs` replace constants that the graph carries, a program that takes those too."""
+        if not self._carried or not (replaced := self._carried & by_id(self.graph, inputs).keys()):
+            return None
+        with self._lock:
+            twin = self._twins.get(frozenset(replaced))
+        if twin is None:
+            values = {i: x for i, x in self.graph.values.items() if i not in replaced}
+            twin = self._for_graph(replace(self.graph, values=values))
+        with self._lock:
+            return self._twins.setdefault(frozenset(replaced), twin)
+
+    def _for_graph(self, graph: Graph) -> "Program":
+        return Program(graph, self._given_constants(), self.options)
 
     def _accept(
         self, expected: Sequence[Tensor], given: Arguments

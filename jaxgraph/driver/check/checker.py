@@ -122,8 +122,12 @@ def keywords(options: compiler.Options) -> dict[str, Any]:
 
 
 def _require_constants(program: compiler.Program, inputs: Mapping[int, Any]) -> None:
+    carried = program.graph.carried
     for tensor in program.graph.inputs:
-        if tensor.id not in inputs and tensor not in program.inputs:
+        if tensor.id in inputs or tensor in program.inputs:
+            continue
+        own = np.asarray(program.constants[tensor.id])
+        if tensor.id not in carried or carried[tensor.id].tobytes() != own.tobytes():
             raise GraphError(
                 f"the program was compiled with constant {tensor.id}, which the reference needs",
                 hint="pass the same constants as `inputs`",

@@ -34,7 +34,8 @@ class Expectation:
         cls, graph: Graph, seed: int = 0, given: Mapping[int, Array] | None = None, **options: bool
     ) -> "Expectation":
         """From the first fill whose outputs say enough, or else from the usual one."""
-        if given is not None and all(t.id in given for t in graph.inputs):
+        given = {**graph.carried, **(given or {})}
+        if all(t.id in given for t in graph.inputs):
             return cls(graph, given, **options)
         first = cls(graph, sample_inputs(graph, seed, given=given), **options)
         for attempt in range(1, len(ATTEMPTS)) if first.doubt() else ():

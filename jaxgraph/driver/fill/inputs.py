@@ -29,13 +29,16 @@ InputArrays = dict[int, Array]
 def sample_inputs(
     graph: Graph, seed: int = 0, *, attempt: int = 0, given: Mapping[int, Array] | None = None
 ) -> InputArrays:
-    """A value for every input of `graph` but those `given`, which are kept as they are.
+    """A value for every input of `graph` but those `given` or carried, which stay as they are.
 
     Sizes are chosen so that results stay finite and quantized ones off saturation.
     """
     if not all(t.known for t in graph.inputs):
         infer(graph)  # refuses, and says which shape to give
-    fills, given = choose_fills(graph), given or {}
+    given = {**graph.carried, **(given or {})}
+    if all(t.id in given for t in graph.inputs):
+        return {t.id: given[t.id] for t in graph.inputs}
+    fills = choose_fills(graph)
     rng = np.random.default_rng([seed % 2**64, attempt])
     values = {t.id: draw(t, _vary(fills[t.id], attempt), rng) for t in graph.inputs}
     for op in (op for op in graph.ops if op.inputs):

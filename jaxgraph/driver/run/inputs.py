@@ -56,6 +56,12 @@ def gather(
     if sources.quantize and not quantized:
         notes.append("--quantize-input: no quantized input was given as floats")
     graph = at_shapes(graph, {t.id: arrays.get(t.id, t).shape for t in graph.inputs})
+    examples = graph.carried.keys() - graph.carried_constants.keys() - arrays.keys()
+    if examples:
+        notes.append(
+            f"as saved with the graph: {listing([t for t in graph.inputs if t.id in examples])}"
+        )
+    arrays = {**graph.carried, **arrays}
     for tensor_id in quantized:
         arrays[tensor_id] = _quantized(graph, graph.tensors[tensor_id], arrays)
     if missing := [t for t in graph.inputs if t.id not in arrays]:
@@ -93,7 +99,8 @@ def _read(graph: Graph, texts: Sequence[str]) -> dict[int, _Data]:
         else:
             unnamed.append(path)
     found = archived | named
-    left = [t for t in graph.inputs if t.id not in found]
+    settled = found.keys() | graph.carried_constants.keys()
+    left = [t for t in graph.inputs if t.id not in settled]
     if len(unnamed) > len(left):
         raise GraphError("no input is left for it", source=str(unnamed[len(left)]))
     pairs = zip(left, unnamed, strict=False)

@@ -10,27 +10,17 @@ from typing import IO
 
 import ml_dtypes
 import numpy as np
-import safetensors.numpy
-from numpy.typing import DTypeLike
 
 from jaxgraph.compiler.arguments import exactly_as
 from jaxgraph.graph import DType, GraphError, Tensor
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.limits import MAX_ARRAY_BYTES
+from jaxgraph.graph.value_files import decode_safetensors, encode_safetensors
 from jaxgraph.reference import Array
 
 ARCHIVES = (".npz", ".safetensors")
 TEXTS = {".txt": " ", ".csv": ",", ".tsv": "\t"}  # with the separator that we write
 SUFFIXES = (".npy", *ARCHIVES, *TEXTS)
-
-_SAFETENSORS_TYPES: Mapping[str, DTypeLike] = {
-    **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
-    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
-    "BOOL": DType.boolean.numpy,
-    "BF16": DType.bf16.numpy,
-    "F8_E4M3": DType.f8_e4m3.numpy,
-    "F8_E5M2": DType.f8_e5m2.numpy,
-}
 
 
 def format_of(path: Path) -> str:
@@ -63,7 +53,7 @@ def read_arrays(
         if kind == ".safetensors":
             _require_at_most(size := path.stat().st_size, max_bytes)
             reserve(size)
-            return _safetensors(path.read_bytes())
+            return decode_safetensors(path.read_bytes())
         if kind != ".npz":
             raise GraphError("it is neither a .npz nor a .safetensors file")
         with zipfile.ZipFile(path) as archive:
@@ -107,12 +97,7 @@ def encode(arrays: Mapping[str, Array], suffix: str) -> bytes:
     """The content of a file with this suffix. A type that it cannot hold is widened, exactly."""
     file = io.BytesIO()
     if suffix == ".safetensors":
-        return safetensors.numpy.save(
-            {
-                key: np.array(_standard(x) if "int4" in x.dtype.name else x, order="C")
-                for key, x in arrays.items()
-            }
-        )
+        return encode_safetensors(arrays)
     if suffix == ".npz":  # `np.savez` would mistake some names for its own keywords
         with zipfile.ZipFile(file, "w") as archive:
             for key, array in arrays.items():
@@ -151,16 +136,6 @@ def _npy(file: IO[bytes], size: int, max_bytes: int) -> Array:
         raise GraphError(f"it is cut short: its header promises {dtype}{list(shape)}")
     file.seek(0)
     return formats.read_array(file, allow_pickle=False)
-
-
-def _safetensors(content: bytes) -> dict[str, Array]:
-    arrays = {}
-    for key, entry in safetensors.deserialize(content):
-        if entry["dtype"] not in _SAFETENSORS_TYPES:
-            raise GraphError(f"{key!r} has the type {entry['dtype']}, which no graph takes")
-        flat = np.frombuffer(entry["data"], _SAFETENSORS_TYPES[entry["dtype"]])
-        arrays[key] = flat.reshape(entry["shape"])
-    return arrays
 
 
 def _require_at_most(size: int, max_bytes: int) -> None:
