@@ -245,6 +245,7 @@ REDUCTION = [
       for name in ("Sum", "Mean", "Prod", "Max", "Min", "L1", "L2")
       for operand, attrs in (("3x4x2", {"axes": [-1, 0]}),
                              ("bf16:5x3", {"axes": [1], "keep_dims": True}))),
+    *(Case(f"Reduce{name}", "s32:19x4", axes=[1]) for name in ("Sum", "Max", "Min")),
     Case("ReduceL1", "3x4"),
     Case("ReduceSum", "3x4", axes=[0, 1]),
     Case("ReduceMax", "0x4", axes=[1]),

@@ -14,7 +14,7 @@ from jaxgraph.driver.timing.cold import ColdCache
 from jaxgraph.frontend import infer, load, parse
 from jaxgraph.frontend.overrides import Overrides, apply
 from jaxgraph.frontend.plugins import Plugin
-from jaxgraph.graph import Graph, GraphError, deserialize
+from jaxgraph.graph import Graph, GraphError, deserialize, value_files
 from jaxgraph.graph.errors import blame
 
 MODES = ("C", "P", "CP", "L", "I", "R", "F", "S", "B")
@@ -72,15 +72,18 @@ class GraphFile:
     name: str
     content: bytes = field(repr=False)
     overrides: Overrides = field(default_factory=Overrides)
+    values: bytes = field(default=b"", repr=False)  # the file that it was saved with, if any
 
     def graph(self, notes: list[str]) -> Graph:
         with blame(source=self.name):
             document = deserialize.decode(self.content)
             if not isinstance(document, dict):
                 raise GraphError("not a oneDNN graph: expected a JSON object")
-            if self.overrides == Overrides():
-                return infer(replace(load(document), source=self.name))
-            return apply(replace(parse(document), source=self.name), self.overrides, notes)
+            is_plain = self.overrides == Overrides()
+            graph = replace((load if is_plain else parse)(document), source=self.name)
+            if graph.values_digest:
+                graph = value_files.with_values(graph, self.values)
+            return infer(graph) if is_plain else apply(graph, self.overrides, notes)
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,11 @@ class Rewrite(Rule):
             )
             return tuple(known[t.id] for t in tensors)
 
-        built = upstream(builder.build(*ends), [value.tensor for value in ends]).ops
+        new = upstream(builder.build(*ends), [value.tensor for value in ends])
+        if any(t.id not in known for t in new.inputs):
+            hint = "a rewrite may use numbers, but no array or input of its own"
+            raise GraphError(f"{self.name} adds an input to the graph", hint=hint, op=root)
+        built = new.ops
         origins = passed_on([root, *match.ops], self.name)
         return [
             replace(

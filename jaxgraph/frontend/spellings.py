@@ -21,8 +21,8 @@ _ATTRIBUTES = {
 }
 _TRANSPOSED_FORMATS = {"OIX": "IOX", "XIO": "XOI"}
 _RETIRED = frozenset(
-    "Erf Negative Sign Rsqrt Index DynamicReshape DynamicTranspose Equal NotEqual Greater Less "  # noqa: SIM905
-    "LessEqual LogicalAnd LogicalOr LogicalXor LogicalNot PowBackprop PowBackpropExponent".split()
+    "Negative Rsqrt Index DynamicReshape DynamicTranspose "  # noqa: SIM905
+    "LogicalAnd LogicalOr LogicalXor LogicalNot PowBackprop PowBackpropExponent".split()
 )
 
 

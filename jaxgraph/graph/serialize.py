@@ -12,8 +12,7 @@ import numpy as np
 
 from jaxgraph.graph import value_files
 from jaxgraph.graph.errors import GraphError, blame
-from jaxgraph.graph.files import is_stream, read_text, write_atomically
-from jaxgraph.graph.limits import MAX_FILE_BYTES
+from jaxgraph.graph.files import is_stream, write_atomically
 from jaxgraph.graph.model import Attr, Graph, Op, Tensor, dense_strides
 from jaxgraph.graph.names import spell_names
 
@@ -74,8 +73,8 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
 def _belong_together(graph_file: Path, values_file: Path) -> bool:
     with suppress(OSError, GraphError):
         if graph_file.is_file() and values_file.is_file():
-            mark = value_files.MARK.search(read_text(graph_file, MAX_FILE_BYTES))
-            return mark is not None and mark[1] == value_files.digest(values_file.read_bytes())
+            content, values = value_files.read_both(graph_file)
+            return value_files.mark_of(values).encode() in content
     return False
 
 

@@ -15,9 +15,9 @@ import safetensors.numpy
 from numpy.typing import DTypeLike, NDArray
 
 from jaxgraph.graph.dtypes import DType
-from jaxgraph.graph.errors import GraphError
+from jaxgraph.graph.errors import GraphError, blame
 from jaxgraph.graph.files import read_bytes
-from jaxgraph.graph.limits import MAX_ARRAY_BYTES
+from jaxgraph.graph.limits import MAX_ARRAY_BYTES, MAX_FILE_BYTES
 from jaxgraph.graph.model import Graph
 
 SUFFIX = ".safetensors"
@@ -78,6 +78,14 @@ def read_beside(graph_file: Path) -> bytes:
     if not path.is_file():
         raise missing(path.name)
     return read_bytes(path, min(path.stat().st_size, MAX_ARRAY_BYTES))
+
+
+def read_both(graph_file: Path) -> tuple[bytes, bytes]:
+    """The content of a graph file, and that of its values if it was saved with any."""
+    content = read_bytes(graph_file, MAX_FILE_BYTES)
+    has_values = re.search(MARK.pattern.encode(), content)
+    with blame(source=str(graph_file)):
+        return content, read_beside(graph_file) if has_values else b""
 
 
 def missing(name: str) -> GraphError:

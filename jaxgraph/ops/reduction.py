@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgraph.graph import GraphError, Op, Shape
+from jaxgraph.graph import DType, GraphError, Op, Shape
 from jaxgraph.ops.attributes import Ints, resolve_axis
 from jaxgraph.ops.numerics import exact_quotient, isolate_high_rank, select
-from jaxgraph.ops.registry import INDICES, op
+from jaxgraph.ops.registry import FLOATS, INDICES, op
 from jaxgraph.ops.sizes import wants_the_sign
 from jaxgraph.ops.traits import Traits
 
@@ -58,8 +58,10 @@ def sum_growth(count: int, one_signed: bool) -> float:
 _reduction = partial(Traits, "reduces", "reduction", roles=["data", "shape"], terms=shrinkage)
 
 
-def _register(kind: str, reduce: _Reducer, traits: Traits) -> None:
-    @op(kind, traits, types={"axes_input": INDICES})
+def _register(kind: str, reduce: _Reducer, traits: Traits, in_s32: _Reducer | None = None) -> None:
+    types = (*FLOATS, DType.s32) if in_s32 else FLOATS
+
+    @op(kind, traits, types={"x": types, "axes_input": INDICES}, results=[types])
     def reduction(
         x: Array, axes_input: Array | None = None, *, axes: Ints = (), keep_dims: bool = False
     ) -> Array:
@@ -73,11 +75,11 @@ def _register(kind: str, reduce: _Reducer, traits: Traits) -> None:
             raise GraphError(f"axes {list(axes)} name an axis twice")
         if not resolved:
             return x
-        result = reduce(x, resolved)
+        result = (in_s32 if in_s32 and x.dtype == np.int32 else reduce)(x, resolved)
         return result if keep_dims else lax.squeeze(result, resolved)
 
 
-_register("ReduceSum", sum_over, _reduction(growth=sum_growth))
+_register("ReduceSum", sum_over, _reduction(growth=sum_growth), sum_over)
 _register(
     "ReduceMean",
     mean_over,
@@ -86,8 +88,18 @@ _register(
 _register(
     "ReduceProd", _keeping_dims(lax.reduce_prod), _reduction(roles=["multiplicands", "shape"])
 )
-_register("ReduceMax", _propagating_nan(fast_max_over), _reduction(wants=wants_the_sign))
-_register("ReduceMin", _propagating_nan(_fast_min_over), _reduction(wants=wants_the_sign))
+_register(
+    "ReduceMax",
+    _propagating_nan(fast_max_over),
+    _reduction(wants=wants_the_sign),
+    _keeping_dims(lax.reduce_max),
+)
+_register(
+    "ReduceMin",
+    _propagating_nan(_fast_min_over),
+    _reduction(wants=wants_the_sign),
+    _keeping_dims(lax.reduce_min),
+)
 _register(
     "ReduceL1",
     lambda x, axes: sum_over(lax.abs(x), axes),

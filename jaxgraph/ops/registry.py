@@ -69,6 +69,11 @@ class OpDef:
                 attrs[name] = attribute.convert(name, attribute.default)
         return attrs
 
+    def call(self, node: Op, operands: Sequence[jax.Array], fpmath: FpMath) -> Any:
+        available = {**node.attrs, "node": node, "fpmath": fpmath}
+        keywords = {name: available[name] for name in self.keywords}
+        return self.function(*(map(widen, operands) if self.widens else operands), **keywords)
+
     def check_counts(self, node: Op) -> None:
         if not self.min_inputs <= len(node.inputs) <= self.max_inputs:
             listed = [name + "?" * (n >= self.min_inputs) for n, name in enumerate(self.operands)]
@@ -201,10 +206,7 @@ def reduction_length(op: Op) -> int:
 
 def lower_op(op: Op, operands: Sequence[jax.Array], fpmath: FpMath) -> list[jax.Array]:
     """The results of `op`, at logical shapes and in its output types."""
-    spec = OPS[op.kind]
-    available = {**op.attrs, "node": op, "fpmath": fpmath}
-    keywords = {name: available[name] for name in spec.keywords}
-    returned = spec.function(*(map(widen, operands) if spec.widens else operands), **keywords)
+    returned = OPS[op.kind].call(op, operands, fpmath)
     results = returned if isinstance(returned, tuple | list) else [returned]
     if len(results) < len(op.outputs):
         raise GraphError(

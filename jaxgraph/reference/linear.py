@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxgraph.graph import Op
+from jaxgraph.graph import DType, Op
 from jaxgraph.reference.axes import along
+from jaxgraph.reference.logic import low_bits
 from jaxgraph.reference.registry import Array, register
 
 
@@ -29,7 +30,9 @@ def matmul(
 
 def _register_reduction(kind: str, reduce: Callable[..., Any]) -> None:
     @register(kind)
-    def reduction(x: Array, *_: Array, axes: tuple[int, ...], keep_dims: bool) -> Any:
+    def reduction(x: Array, *_: Array, axes: tuple[int, ...], keep_dims: bool, op: Op) -> Any:
+        if kind == "ReduceSum" and op.inputs[0].dtype is DType.s32:  # which wraps
+            return low_bits(x.astype(np.int64).sum(axes, keepdims=keep_dims), DType.s32)
         return reduce(x, axis=tuple(axes), keepdims=keep_dims) if axes else x
 
 

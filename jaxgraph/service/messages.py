@@ -30,6 +30,11 @@ class Files:
     constants: Path | None
     stamp: tuple[tuple[int, ...], ...]
 
+    @property
+    def suffix(self) -> str:
+        """Of the constants' file."""
+        return self.constants.suffix if self.constants else ""
+
 
 @dataclass(frozen=True)
 class Stored:

@@ -56,6 +56,7 @@ OTHERS = {
     "casts": (lambda x: [x.astype(t) for t in ("int32", "uint8", "bool")], ODD),
     "integer casts": (lambda x: (x.astype("int8"), (x > 0).astype("bfloat16")), EDGES),
     "rounding": (lambda x: (jnp.floor(x), jnp.ceil(x), jnp.sign(x), jnp.isfinite(x)), ODD),
+    "counts": (lambda x: (x.sum(), x[2:].sum(), x.max(), x.min(), (x > 0).sum()), EDGES),
     "any": (lambda x: ((x > 1).any(1), (x > -2).all((0, 2))), X),
     "extremes": (lambda x: (x.argmax(), x[:7].argmin(), *lax.top_k(x, 8)), ODD),
     "one hot": (lambda i: jax.nn.one_hot(i, 6), I),

@@ -35,7 +35,7 @@ BAD_DOCUMENTS = {
     "tensor 1 is also produced by op 0": document(relu(X, Y), relu(X, Y, 1)),
     "is f32[5] here but f32[4] elsewhere": document(relu(X, Y), relu(tensor(0, [5]), Z, 1)),
     "did you mean SoftMax?": single("Softmax", [2, 2]),
-    "has no successor": single("Erf", [4]),
+    "has no successor": single("Rsqrt", [4]),
     "did you mean transpose_b?": single("MatMul", [4], [4], transposeb=1),
     "the required attribute alpha is missing": single("Elu", [4]),
     "mode must be gelu_erf or gelu_tanh, not 'erf'": single("GELU", [4], mode="erf"),

@@ -9,6 +9,8 @@ import pytest
 from documents import single
 from serving import WEIGHTS, dense, dense_result, eventually, npz, request, upload
 
+import jaxgraph
+
 X = np.arange(-16, 16, dtype="f4").reshape(4, 8)
 ONE_INPUT = request(**{"0": X})
 
@@ -34,6 +36,17 @@ def test_the_folder_is_served_as_it_is_now(server):
     np.testing.assert_array_equal(server.infer("live", ONE_INPUT).array, X * X)
     path.unlink()
     assert server.infer("live", ONE_INPUT).status == 404
+
+
+def test_a_graph_that_was_saved_with_values(server):
+    weights, path = np.eye(8, dtype="f4") * 2, server.models / "saved.json"
+    jaxgraph.save(jaxgraph.from_jax(lambda x: x @ weights, -X), path)
+    np.testing.assert_array_equal(server.infer("saved", request(x=X)).array, 2 * X)
+    path.with_suffix(".safetensors").write_bytes(b"")
+    assert "not the one that was saved" in server.infer("saved", request(x=X)).error
+    path.with_suffix(".safetensors").unlink()
+    assert "saved.safetensors is missing" in server.infer("saved", request(x=X)).error
+    path.unlink()
 
 
 def test_an_upload_hides_a_file_and_changes_none(server):

@@ -21,9 +21,8 @@ from jaxgraph.driver.benchdnn.knobs import (
     WITHOUT_EFFECT,
 )
 from jaxgraph.driver.cases import Case
-from jaxgraph.graph import GraphError, limits
+from jaxgraph.graph import GraphError, limits, value_files
 from jaxgraph.graph.errors import suggest
-from jaxgraph.graph.files import read_bytes
 
 _SUBJECTS = ("", "case", "batch")  # the first is a bare word
 
@@ -59,7 +58,7 @@ class CommandLine:
         self._final: dict[str, str] = {}
         self._refused: list[tuple[str, GraphError]] = []  # these fail the next case
         self._lookup = batch.Lookup()
-        self._contents: dict[Path, bytes] = {}
+        self._contents: dict[Path, tuple[bytes, bytes]] = {}  # a graph file, and its values
         self._open_batches: list[Path] = []
         self._batch_reads = self._batch_words = self._case_count = 0
         # Making a case is slow, so all are counted before the first is made.
@@ -171,10 +170,11 @@ class CommandLine:
         try:
             path, name = self._lookup.find_case(word.value)
             if path not in self._contents:
-                self._contents[path] = read_bytes(path, limits.MAX_FILE_BYTES)
+                self._contents[path] = value_files.read_both(path)
         except GraphError as error:
             return Subject("graph", word.value, error=error)
-        return Subject("graph", name, self._contents[path])
+        content, values = self._contents[path]
+        return Subject("graph", name, content, values=values)
 
     def _add(self, subject: Subject) -> None:
         if self._refused:

@@ -30,6 +30,7 @@ class Subject:
     content: bytes = b""
     error: GraphError | None = None  # why it cannot run
     stray_words: tuple[str, ...] = ()  # refused words before it, which belong in its repro line
+    values: bytes = b""  # that the graph file was saved with
 
 
 def count_cases(given: Texts) -> int:
@@ -123,7 +124,7 @@ class _Point:
         if subject.driver == "graph":
             if self.verdict:
                 return None
-            return GraphFile(subject.name, subject.content, Overrides(**fields))
+            return GraphFile(subject.name, subject.content, Overrides(**fields), subject.values)
         try:
             descriptor = parse_descriptor(subject.name, deconv=subject.driver == "deconv")
         except GraphError as error:

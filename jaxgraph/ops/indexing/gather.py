@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgraph.graph import DType, GraphError, Op, Shape, Tensor
+from jaxgraph.graph import DType, GraphError, Op, Shape
 from jaxgraph.ops.attributes import expect_broadcast, resolve_axis
 from jaxgraph.ops.indexing.indices import INDEX_TYPES, as_s32
 from jaxgraph.ops.numerics import narrow, select, widen
@@ -27,7 +27,6 @@ class Indexing:
     indexed: Shape
     after: Shape
     picks: Shape  # of the indices, behind their batch axes
-    indices: Sequence[Tensor]
 
     @staticmethod
     def of(node: Op) -> "Indexing":
@@ -48,7 +47,7 @@ class Indexing:
         if 0 in shape[axis:end]:
             raise GraphError(f"an indexed axis of {list(shape)} is empty")
         parts = shape[:shared], shape[shared:axis], shape[axis:end], shape[end:]
-        return Indexing(*parts, common[shared:], indices)
+        return Indexing(*parts, common[shared:])
 
     @property
     def gathered(self) -> Shape:
@@ -66,8 +65,8 @@ class Indexing:
     def vectors(self, indices: Sequence[Array], from_end: bool) -> Array:
         """The indices side by side, along a new last axis."""
         columns = []
-        for index, tensor, size in zip(indices, self.indices, self.indexed, strict=True):
-            index = as_s32(index, tensor)
+        for index, size in zip(indices, self.indexed, strict=True):
+            index = as_s32(index)
             index = select(index < 0, index + size, index) if from_end else index
             columns.append(jnp.broadcast_to(index[..., None], (*self.batch, *self.picks, 1)))
         return lax.concatenate(columns, columns[0].ndim - 1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from jax import Array, lax
 
-from jaxgraph.graph import DType, GraphError, Tensor
+from jaxgraph.graph import DType, GraphError
 from jaxgraph.ops.attributes import resolve_axis
 from jaxgraph.ops.numerics import select
 from jaxgraph.ops.registry import INTEGERS, DTypes
@@ -13,9 +13,9 @@ from jaxgraph.ops.registry import INTEGERS, DTypes
 INDEX_TYPES: DTypes = (*INTEGERS, DType.s64)
 
 
-def as_s32(index: Array, tensor: Tensor) -> Array:
+def as_s32(index: Array) -> Array:
     """An s64 index that s32 cannot hold stays out of range, on its own side."""
-    if tensor.dtype is not DType.s64:
+    if index.dtype != np.uint32:  # the words of an s64
         return lax.convert_element_type(index, np.int32)
     words = lax.bitcast_convert_type(index, np.int32)
     low, high = (lax.index_in_dim(words, n, -1, keepdims=False) for n in (0, 1))

@@ -91,7 +91,7 @@ def _corner(x: Array, starts: tuple[Array, ...], axes: list[int], node: Op) -> l
     for axis, start, tensor in zip(axes, starts, node.inputs[-len(starts) :], strict=True):
         if tensor.size != 1:
             raise GraphError(f"a start must be one number, but has shape {list(tensor.shape)}")
-        corner[axis] = as_s32(start, tensor).reshape(())
+        corner[axis] = as_s32(start).reshape(())
     return corner
 
 

@@ -1,16 +1,19 @@
-"""Reductions of floats."""
+"""Reductions of numbers."""
 
 from collections.abc import Sequence
 
 from jax import lax
 
-from jaxgraph.frontend.jax_import.rules.registry import Site, float_rule
-from jaxgraph.graph import Tensor
+from jaxgraph.frontend.jax_import.rules.registry import FLOATS, Site, float_rule, rule
+from jaxgraph.graph import DType, Tensor
+from jaxgraph.ops import definition
 
 
 def _as_kind(primitive: str, kind: str) -> None:
-    @float_rule(primitive)
-    def reduce(site: Site, x: Tensor) -> Tensor:
+    @rule(primitive)
+    def reduce(site: Site, x: Tensor) -> Tensor | None:
+        if x.dtype not in (*FLOATS, DType.s32) or x.dtype not in definition(kind).operands["x"]:
+            return None
         if axes := sorted(axis for axis in site.params["axes"] if x.shape[axis] > 1):
             kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
             x = site.emit.op(kind, x, to=(x.dtype, kept), axes=axes, keep_dims=True)

@@ -1,14 +1,21 @@
-"""Make graphs in Python, one op to a call."""
+"""The builder, which holds a graph while it grows."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, get_args, get_type_hints
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast, get_args, get_type_hints
 
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxgraph.frontend.builder.operands import as_numbers, converted, operand_type, own_type
+from jaxgraph.frontend.builder.value import Operand, Value
 from jaxgraph.frontend.inference import checked_shape, infer_op
 from jaxgraph.graph import (
     UNKNOWN,
@@ -29,75 +36,10 @@ from jaxgraph.graph.model import Property
 from jaxgraph.graph.names import with_names
 from jaxgraph.graph.topology import connect
 from jaxgraph.ops import definition
+from jaxgraph.ops.attributes import expect_shape
+from jaxgraph.ops.constants import constant_text
 
-
-@dataclass(frozen=True, eq=False)
-class Value:
-    """A tensor of a graph being built. Operators add ops to its builder."""
-
-    builder: Builder
-    tensor: Tensor
-
-    @property
-    def id(self) -> int:
-        """The key of this tensor among a program's inputs or outputs."""
-        return self.tensor.id
-
-    @property
-    def shape(self) -> Shape:
-        return self.tensor.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.tensor.dtype
-
-    def __repr__(self) -> str:
-        return f"Value({self.tensor.name or self.id}: {self.tensor.type})"
-
-    def __add__(self, other: Value) -> Value:
-        return self.builder.op("Add", self, other)
-
-    def __sub__(self, other: Value) -> Value:
-        return self.builder.op("Subtract", self, other)
-
-    def __mul__(self, other: Value) -> Value:
-        return self.builder.op("Multiply", self, other)
-
-    def __truediv__(self, other: Value) -> Value:
-        return self.builder.op("Divide", self, other)
-
-    def __matmul__(self, other: Value) -> Value:
-        return self.builder.op("MatMul", self, other)
-
-    def __ge__(self, other: Value) -> Value:
-        return self.builder.op("GreaterEqual", self, other)
-
-    def __pow__(self, exponent: float) -> Value:
-        return self.builder.op("Pow", self, beta=exponent)
-
-    def __abs__(self) -> Value:
-        return self.builder.op("Abs", self)
-
-    def _reflected(self, other: object) -> Value:
-        """Python comes here only if the left operand is no Value."""
-        raise _not_a_value(other)
-
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _reflected
-    __array_ufunc__ = None  # so that NumPy arrays come here too
-
-    def named(self, name: str) -> Value:
-        """This tensor, which the graph will know by `name` too."""
-        self.builder.names[self.id] = name
-        return Value(self.builder, replace(self.tensor, name=name))
-
-    def reshape(self, *shape: int) -> Value:
-        return self.builder.op("StaticReshape", self, shape=shape, special_zero=False)
-
-    def transpose(self, *order: int) -> Value:
-        return self.builder.op("StaticTranspose", self, order=order)
-
-    def astype(self, dtype: str) -> Value:
-        return self.builder.op("TypeCast", self, dtype=dtype)
+_FOLDER = str(Path(__file__).parent)
 
 
 class Builder:
@@ -120,6 +62,7 @@ class Builder:
         self.fpmath = FpMath(fpmath, fpmath_to_int)
         self._tensors: list[Tensor] = []
         self._ops: list[Op] = []
+        self._values: dict[int, Any] = {}
         self.names: dict[int, str] = {}  # by tensor id, those given with `Value.named`
 
     def input(
@@ -136,20 +79,38 @@ class Builder:
     def constant(
         self,
         name: str,
-        shape: Sequence[int],
+        shape: Sequence[int] | ArrayLike | None = None,
         dtype: str | None = None,
         *,
+        value: ArrayLike | None = None,
         order: Sequence[int] | None = None,
     ) -> Value:
-        """An input that stays the same between calls, such as weights. Graphs hold no data."""
-        return self._declare(name, shape, dtype, order, "constant")
+        """An input that stays the same between calls, such as weights.
 
-    def op(self, kind: str, *inputs: Value, dtype: str | None = None, **attrs: Any) -> Value:
+        Given a `value`, the graph carries a copy of it. An array or a number may also stand in
+        the place of `shape`, which is a list or tuple of integers.
+        """
+        with self.all_or_nothing():
+            if value is None and shape is None:
+                raise GraphError("a constant needs a shape or a value")
+            if value is None and not _is_shape(shape):
+                shape, value = None, shape
+            if value is None:
+                return self._declare(name, shape, dtype, order, "constant")
+            array = as_numbers(value)
+            if shape is not None:
+                expect_shape("the value", array.shape, checked_shape(cast(Any, shape)))
+            element = _dtype(dtype or own_type(array, self.dtype))
+            constant = self._declare(name, array.shape, element, order, "constant")
+            self._values[constant.id] = converted(array, element)
+            return constant
+
+    def op(self, kind: str, *inputs: Operand, dtype: str | None = None, **attrs: Any) -> Value:
         """Add an op and return its first result, which has type `dtype` if that is given."""
         return self._add(kind, inputs, attrs, [] if dtype is None else [dtype], exactly=False)[0]
 
     def multi_op(
-        self, kind: str, *inputs: Value, dtypes: Sequence[str] = (), **attrs: Any
+        self, kind: str, *inputs: Operand, dtypes: Sequence[str] = (), **attrs: Any
     ) -> list[Value]:
         """Add an op and return all its results: one for each of `dtypes` if those are given."""
         return self._add(kind, inputs, attrs, dtypes, exactly=bool(dtypes))
@@ -175,15 +136,28 @@ class Builder:
             for value in outputs:
                 if value.id not in graph.producers:
                     raise GraphError(f"{value} is an input, and only an op's result is an output")
-        return replace(graph, fpmath=self.fpmath)
+        values = {t.id: self._values[t.id] for t in graph.inputs if t.id in self._values}
+        return replace(graph, fpmath=self.fpmath, values=values)
 
     def save(self, path: str | os.PathLike[str], *outputs: Value) -> None:
         serialize.save(self.build(*outputs), path)
 
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """An error inside names the caller's line, and takes back what was added meanwhile."""
+        tensors, ops = len(self._tensors), len(self._ops)
+        try:
+            yield
+        except GraphError as error:
+            del self._tensors[tensors:], self._ops[ops:]
+            self._values = {i: x for i, x in self._values.items() if i < tensors}
+            error.source = error.source or _calling_line()
+            raise
+
     def _declare(
         self,
         name: str,
-        shape: Sequence[int],
+        shape: Any,
         dtype: str | None,
         order: Sequence[int] | None,
         role: Property,
@@ -198,7 +172,7 @@ class Builder:
     def _add(
         self,
         kind: str,
-        inputs: Sequence[Value],
+        inputs: Sequence[Operand],
         attrs: dict[str, Any],
         dtypes: Sequence[str],
         *,
@@ -208,9 +182,9 @@ class Builder:
             row_major = dense_strides(UNKNOWN)
             return Tensor(len(self._tensors) + position, dtype, UNKNOWN, row_major, "variable")
 
-        with blame(source=_calling_line()):
-            self._check_own(inputs)
-            number, operands = len(self._ops), tuple(x.tensor for x in inputs)
+        with self.all_or_nothing():
+            operands = tuple(x.tensor for x in self._as_values(kind, inputs))
+            number = len(self._ops)
             op = Op(
                 number, kind, operands, (result(0, self.dtype),), name=f"{kind.lower()}_{number}"
             )
@@ -225,20 +199,41 @@ class Builder:
         self._tensors += op.outputs
         return [Value(self, tensor) for tensor in op.outputs]
 
+    def _as_values(self, kind: str, inputs: Sequence[Operand]) -> list[Value]:
+        """A number becomes a Constant op, and an array a constant that the graph carries."""
+        tensors = [x for x in inputs if isinstance(x, Value)]
+        self._check_own(tensors)
+        if len(tensors) == len(inputs):
+            return tensors
+        takes, values = list(definition(kind).operands.values()) or [()], []
+        for position, x in enumerate(inputs):
+            if not isinstance(x, Value):
+                array, allowed = as_numbers(x), takes[min(position, len(takes) - 1)]
+                partners = [
+                    other.dtype
+                    for n, other in enumerate(inputs)
+                    if isinstance(other, Value) and takes[min(n, len(takes) - 1)] == allowed
+                ]
+                dtype = operand_type(array, partners, allowed, self.dtype)
+                if array.ndim:
+                    x = self.constant("", value=array, dtype=dtype)
+                else:
+                    x = self.op(
+                        "Constant", dtype=dtype, value=constant_text(converted(array, dtype))
+                    )
+            values.append(x)
+        return values
+
     def _check_own(self, values: Sequence[object]) -> None:
         for value in values:
             if not isinstance(value, Value):
-                raise _not_a_value(value)
+                raise GraphError(f"expected a tensor of this builder, not {type(value).__name__}")
             if value.builder is not self:
                 raise GraphError(f"{value} belongs to another builder")
 
 
-def _not_a_value(operand: object) -> GraphError:
-    return GraphError(
-        f"an operand must be a tensor of this builder, not {type(operand).__name__}",
-        hint='a graph holds no data: declare b.constant("scale", [1]) and give its value later',
-        source=_calling_line(),
-    )
+def _is_shape(given: object) -> bool:
+    return isinstance(given, Sequence) and all(isinstance(n, int | np.integer) for n in given)
 
 
 def _window_defaults(op: Op) -> dict[str, Any]:
@@ -264,8 +259,8 @@ def _strides(shape: Shape, order: Sequence[int] | None) -> tuple[int, ...]:
 
 
 def _calling_line() -> str:
-    """FILE:LINE of the nearest caller outside this module."""
+    """FILE:LINE of the nearest caller outside this package."""
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_filename == __file__:
+    while frame and frame.f_code.co_filename.startswith((_FOLDER, contextlib.__file__)):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
