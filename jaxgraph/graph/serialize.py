@@ -23,9 +23,8 @@ _MEANINGFUL_WHEN_EMPTY = ("shape", "order")  # any other empty list means "not s
 
 
 def to_dict(graph: Graph) -> dict[str, Any]:
+    _require_no_code(graph)
     ops = list(graph.ops)
-    for op in sorted(ops, key=lambda op: "equation" not in op.attrs):  # the more telling refusal
-        _require_plain(op)
     free_ids = iter(sorted(set(range(len(ops) + len(graph.outputs))) - {op.id for op in ops}))
     # benchdnn ignores the ports, so an output that ops also read needs an End.
     ops += [Op(next(free_ids), "End", (t,), ()) for t in graph.outputs if graph.consumers[t.id]]
@@ -51,8 +50,9 @@ def to_json(graph: Graph) -> str:
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Write the graph file, and beside it NAME.safetensors if the graph carries values."""
-    file, values = Path(path), value_files.encode_values(graph)
     with blame(source=os.fspath(path)):
+        _require_no_code(graph)
+        file, values = Path(path), value_files.encode_values(graph)
         if not file.name or file.is_dir():
             raise GraphError("cannot write it: Is a directory")
         if values and is_stream(file):
@@ -78,17 +78,19 @@ def _belong_together(graph_file: Path, values_file: Path) -> bool:
     return False
 
 
-def _require_plain(op: Op) -> None:
-    """A graph file holds no code, and only oneDNN's types."""
-    if equation := op.attrs.get("equation"):
-        place = f" at {op.location}" if op.location else ""
+def _require_no_code(graph: Graph) -> None:
+    """Nor any type that only code can compute on."""
+    opaque = [op for op in graph.ops if "equation" in op.attrs]
+    places = {op.attrs["equation"].primitive: op.location for op in opaque}
+    if places:
+        listed = (f"{name} at {place}" if place else name for name, place in places.items())
         raise GraphError(
-            f"cannot save JAX's {equation.primitive}{place}: no op kind stands for it",
+            f"cannot save it: no op kind stands for JAX's {', '.join(listed)}",
             hint="a graph file holds no code; write it with other operations, or use jaxgraph.jit",
-            op=op,
         )
-    if foreign := [t.dtype for t in (*op.inputs, *op.outputs) if t.dtype.is_foreign]:
-        raise GraphError(f"cannot save it: a graph file has no type {foreign[0]}", op=op)
+    for op in graph.ops:
+        if foreign := [t.dtype for t in (*op.inputs, *op.outputs) if t.dtype.is_foreign]:
+            raise GraphError(f"cannot save it: a graph file has no type {foreign[0]}", op=op)
 
 
 def _op(op: Op, input_ids: set[int]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from jaxgraph.graph import DType, Op
 from jaxgraph.reference.registry import Array, register
 
 
-def low_bits(x: Array, dtype: DType) -> Array:
+def low_bits(x: Array, dtype: DType) -> Any:
     """Of 64-bit integers: what a type of fewer bits keeps."""
     if dtype is DType.boolean:
         return x & 1

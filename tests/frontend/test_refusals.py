@@ -162,7 +162,7 @@ def mutants(seed, count):
         entry = source["graph"][0]
         if rng.random() < 0.1:
             entry["kind"] = rng.choice(CASES).kind
-        mutate(rng.choice([source, entry, entry["attrs"] or entry, entry["inputs"]]), rng)
+        mutate(rng.choice([source, entry, entry["attrs"] or entry, entry["inputs"] or entry]), rng)
         yield source
 
 

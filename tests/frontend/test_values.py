@@ -85,7 +85,7 @@ def test_saving_without_values_removes_only_the_old_graphs_own(saved):
 
 
 def test_code_is_not_saved(tmp_path):
-    with pytest.raises(GraphError, match=r"cannot save JAX's fft at .*test_values\.py"):
+    with pytest.raises(GraphError, match=r"stands for JAX's .*fft at .*test_values\.py"):
         jaxgraph.save(jaxgraph.from_jax(lambda x: jnp.fft.fft(x), X), tmp_path / "model.json")
     assert not list(tmp_path.iterdir())
 

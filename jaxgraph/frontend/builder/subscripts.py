@@ -55,7 +55,7 @@ def _entry(entry: Any) -> Any:
         return entry
     is_tensor = hasattr(entry, "tensor")
     array = entry if is_tensor else np.asarray(entry)
-    dtype = array.dtype.numpy if is_tensor else array.dtype
+    dtype = entry.dtype.numpy if is_tensor else array.dtype
     if dtype.kind == "b":
         raise GraphError(
             "a boolean index would make the result's shape depend on the data",

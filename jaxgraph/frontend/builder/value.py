@@ -79,13 +79,17 @@ def _divide(builder: Owner, a: Operand, b: Operand) -> Value:
     return builder.op("Divide", *_promoted(builder, a, b, to_floats=has_number))
 
 
+def _has_other_sign(remainder: Value, divisor: Operand) -> Value:
+    """Where a division towards zero differs from Python's, which rounds down."""
+    return remainder.builder.op("NotEqual", remainder, 0) & ((remainder ^ divisor) < 0)
+
+
 def _floor_divide(builder: Owner, a: Operand, b: Operand) -> Value:
     if _type_of(builder, a).is_float or _type_of(builder, b).is_float:
         quotient = builder.op("Divide", *_promoted(builder, a, b, to_floats=True), dtype="f32")
         return builder.op("Floor", quotient, dtype=_floats(builder, a, b))
     remainder = builder.op("Remainder", a, b)
-    is_too_high = (remainder != 0) & ((remainder ^ b) < 0)  # it was cut towards zero
-    return builder.op("Quotient", a, b) - is_too_high.astype(remainder.dtype)
+    return builder.op("Quotient", a, b) - _has_other_sign(remainder, b).astype(remainder.dtype)
 
 
 def _modulo(builder: Owner, a: Operand, b: Operand) -> Value:
@@ -93,7 +97,7 @@ def _modulo(builder: Owner, a: Operand, b: Operand) -> Value:
         a, b = _promoted(builder, a, b, to_floats=True)
         return builder.op("Subtract", a, _floor_divide(builder, a, b) * b)
     remainder = builder.op("Remainder", a, b)
-    return builder.op("Select", (remainder != 0) & ((remainder ^ b) < 0), remainder + b, remainder)
+    return builder.op("Select", _has_other_sign(remainder, b), remainder + b, remainder)
 
 
 def _power(builder: Owner, a: Operand, b: Operand) -> Value:

@@ -130,16 +130,17 @@ class KernelBuilder(IrFunction):
         given: Known | None = None,
     ) -> IrValue:
         """One vector of `expr`. `given` has the placeholders by name, and any known nodes."""
-        given, values = given or {}, dict[Expr, IrValue]()
+        given = given or {}
+        values = dict(given)
         for x in expr.nodes(given, whole=("choose", "displaced")):
             if x in given or x.op == "placeholder":
                 values[x] = given[x if x in given else x.name]
             elif x.op == "literal":
                 values[x] = self._repeated(x.number, x)
             elif x.op == "choose":
-                values[x] = self._choose(x, index, lanes, {**given, **values})
+                values[x] = self._choose(x, index, lanes, values)
             elif x.op == "displaced":
-                values[x] = self._read_displaced(x, index, lanes, {**given, **values})
+                values[x] = self._read_displaced(x, index, lanes, values)
             elif x.op == "store":
                 values[x] = values[x.args[0]]
                 self._write(x.place, index, lanes, values[x])

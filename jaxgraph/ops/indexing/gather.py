@@ -74,7 +74,7 @@ class Indexing:
 
 def _gather_batch(node: Op, position: int) -> bool:
     looks_up_rows = node.attrs["axis"] % node.inputs[0].rank == 0
-    return node.attrs["batch_dims"] > 0 or looks_up_rows == (position > 0)
+    return bool(node.attrs["batch_dims"] or looks_up_rows == (position > 0))
 
 
 @op(

@@ -11,10 +11,11 @@ from jaxgraph.driver.run.numbers import parse_numbers, read_numbers
 from jaxgraph.driver.run.table import read_rows
 from jaxgraph.driver.run.tensor_files import encode, fit, format_of, read_array, read_arrays
 from jaxgraph.graph import DType, GraphError, Tensor
+from jaxgraph.graph.dtypes import FILE_TYPES
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".npz", ".safetensors", ".txt", ".csv"])
-@pytest.mark.parametrize("dtype", DType)
+@pytest.mark.parametrize("dtype", FILE_TYPES)
 def test_every_type_comes_back_from_every_format(tmp_path, dtype, suffix):
     path, rng = tmp_path / f"x{suffix}", np.random.default_rng(0)
     for shape in [(3, 2, 2), ()]:
