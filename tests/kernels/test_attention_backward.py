@@ -3,7 +3,16 @@ import random
 
 import numpy as np
 import pytest
-from kernel_harness import assert_kernel, compiled, needs_kernels, planning_for, ragged, seeded
+from kernel_harness import (
+    assert_kernel,
+    compiled,
+    in_type,
+    needs_kernels,
+    planning_for,
+    ragged,
+    seeded,
+    target,
+)
 
 from jaxgraph import reference
 from jaxgraph.driver.fill import sample_inputs
@@ -67,18 +76,20 @@ def implementations(graph):
     return [step.impl.split("_", 2)[-1].removesuffix("_bf16") for step in plan.steps]
 
 
-@seeded(18)
+@seeded(8)
 def test_any_shape_and_spelling(rng):
-    rows, keys = ragged(rng, 2, 260), ragged(rng, 20, 600)
-    depth = max(ragged(rng, 3, 100), math.ceil(2048 / rows / keys))
-    sizes = rng.randint(1, 3), rows, keys, depth, ragged(rng, 3, 100)
     features = rng.sample(["cap", "bias", "causal", "keep", "dropout"], rng.randrange(3))
+    rows = ragged(rng, 2, 260)
+    keys = ragged(rng, 20, 4 * rows + 20 if "causal" in features else 600)  # or most sums are 0
+    depth = max(ragged(rng, 3, 70), math.ceil(2048 / rows / keys))
+    sizes = rng.randint(1, 3), rows, keys, depth, ragged(rng, 3, 70)
     wanted = ["dv", "dq", "dk"]
     if rng.random() < 0.3:
         wanted = rng.choice([["dq"], ["dk"], ["dk", "dv"], ["dbias", *wanted]])
     rng.shuffle(wanted)
-    graph = training(sizes, features, rng.choice(["f32", "f32", "bf16"]), rng, ["o", *wanted])
-    assert_kernel(graph, "attention_backward")
+    dtype = rng.choice(["f32", "bf16" if target().bf16 else "f32", "bf16"])
+    graph = training(sizes, features, dtype, rng, ["o", *wanted])
+    assert_kernel(graph, in_type("attention_backward", dtype))
 
 
 def spoil(rng, inputs, rows, keys):

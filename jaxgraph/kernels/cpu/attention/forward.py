@@ -282,13 +282,13 @@ class _AttentionWriter:
         }
 
         def any_counts(key: Index) -> IrValue:
-            counts = k.mask(0)
-            for j in range(0, nr, k.lanes):
-                lanes = Lanes(-1, live(k, start + key + j, self.length, nr))
-                for index in indices:
-                    at = [self.batch, index, start + key + j]
-                    counts |= ~k.evaluate(condition, at, lanes, bounds) & k.mask(lanes.count)
-            return k.any(counts)
+            counts = Variable(k.mask(0))
+            for row in k.range(indices[0], indices[-1] + 1):
+                for first in (start + key + j for j in range(0, nr, k.lanes)):
+                    lanes = Lanes(-1, live(k, first, self.length, nr))
+                    is_negligible = k.evaluate(condition, [self.batch, row, first], lanes, bounds)
+                    counts.value |= ~is_negligible & k.mask(lanes.count)
+            return k.any(counts.value)
 
         low, high = mask.trimmed(k, size, nr, any_counts)
         if packed:

@@ -10,7 +10,14 @@ from jaxgraph.kernels.cpu.attention.backward import plan_gradient, write_gradien
 from jaxgraph.kernels.cpu.attention.forward import attention_tiles, write_attention
 from jaxgraph.kernels.cpu.attention.frame import Frame, Reader, one_per_batch, shared_rows
 from jaxgraph.kernels.cpu.attention.operands import AttentionRegion
-from jaxgraph.kernels.cpu.attention.problem import Attention, AttentionGradient, Mixing
+from jaxgraph.kernels.cpu.attention.problem import (
+    GRADIENT,
+    PRODUCT,
+    Attention,
+    AttentionGradient,
+    Mixing,
+    Scoring,
+)
 from jaxgraph.kernels.cpu.elementwise.chain import Chain
 from jaxgraph.kernels.cpu.elementwise.second_pass import sum_of_splits
 from jaxgraph.kernels.cpu.expr.from_jaxpr import without_rounding
@@ -106,7 +113,7 @@ def _backward(
     readers: Sequence[Reader],
     stored: Sequence[Tensor],
 ) -> Candidate:
-    scope, name = region.scope, "attention_backward"
+    scope = region.scope
     softmax, gradient = found.first("SoftMax"), found.first("SoftMaxBackward")
     if softmax and len(softmax.outputs) > 1:
         raise Declined("the SoftMax gives statistics beside a gradient")
@@ -134,14 +141,15 @@ def _backward(
             other, result = one_per_batch(reader.other, rows), in_rows(result)
         else:
             other, result = in_rows(reader.other).swapped, one_per_batch(result, rows)
-        return Mixing(in_rows(reader.weights), other, _in_order(result))
+        microkernel = float_microkernel(scope, reader.oriented.op)
+        return Mixing(in_rows(reader.weights), other, _in_order(result), microkernel)
 
-    first, *second = (
-        Product(in_rows(left), one_per_batch(right, rows)) for left, right in products
+    sources = (
+        Scoring(in_rows(left), one_per_batch(right, rows), float_microkernel(scope, op))
+        for op, (left, right) in zip(found.sources, products, strict=True)
     )
     problem = AttentionGradient(
-        scoring=first,
-        incoming=second[0] if second else None,
+        sources=dict(zip((PRODUCT, GRADIENT), sources, strict=False)),
         scores=in_rows(_scores(frame, softmax)) if softmax else None,
         row_terms=in_rows(frame.row_terms(gradient)) if gradient else None,
         over_keys=[mixing(reader, result) for reader, result in pairs if reader.over_keys],
@@ -149,6 +157,7 @@ def _backward(
         stored=[in_rows(frame.arranged(scope.store(frame.value(t), t))) for t in stored],
         empty_rows_are_zero=bool(softmax and softmax.attrs["mode"] == "inf_as_zero"),
     )
+    name = "attention_backward" + problem.sources[PRODUCT].microkernel.suffix
     plan = plan_gradient(scope.target, problem)
     problem, second_passes = _in_splits(scope, problem, plan.splits)
 
@@ -158,7 +167,7 @@ def _backward(
         write_gradient(k, problem, plan)
         return [k.finish(region.ops, name), *(x.step(scope, region.ops) for x in second_passes)]
 
-    return region.candidate(name, emit, plan.cycles / len(products + pairs))
+    return region.candidate(name, emit, plan.cycles / (len(products) + len(readers)))
 
 
 def _in_splits(

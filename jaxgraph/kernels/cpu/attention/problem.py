@@ -1,9 +1,9 @@
 """Attention and its gradient, as the kernels take them: in batches, rows (queries) and keys."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from jaxgraph.kernels.cpu.expr.nodes import Expr, Supplied
+from jaxgraph.kernels.cpu.expr.nodes import Expr, Name, Supplied
 from jaxgraph.kernels.cpu.gemm.product import Product
 from jaxgraph.kernels.cpu.target.microkernel import MicroKernel
 
@@ -15,12 +15,24 @@ ROW_TERM = Supplied("row term")  # which the SoftMax's gradient subtracts from a
 
 
 @dataclass(frozen=True)
+class Scoring(Product):
+    """A product whose result is [batch, rows, keys]."""
+
+    microkernel: MicroKernel
+
+    @property
+    def depth(self) -> int:
+        return self.left.shape[-1]
+
+
+@dataclass(frozen=True)
 class Mixing:
     """A product that sums `weights` against `other`, over the keys or over the rows."""
 
     weights: Expr  # [batch, rows, keys]
     other: Expr  # [batch, columns, keys] over the keys, and [batch, columns, rows] over the rows
     result: Expr  # a store: [batch, rows, columns] over the keys, and else [batch, keys, columns]
+    microkernel: MicroKernel
 
     @property
     def columns(self) -> int:
@@ -42,14 +54,17 @@ class Attention:
 
 @dataclass(frozen=True)
 class AttentionGradient:
-    scoring: Product  # gives PRODUCT
-    incoming: Product | None  # gives GRADIENT, unless only the values' gradient is wanted
+    sources: Mapping[Name, Scoring]  # of PRODUCT, and of GRADIENT unless only dV is wanted
     scores: Expr | None  # the SoftMax's operand. oneDNN's form has none, as it saves statistics
     row_terms: Expr | None  # whose sum over the keys is ROW_TERM
     over_keys: Sequence[Mixing]  # the gradient of the queries
     over_rows: Sequence[Mixing]  # those of the keys and the values
     stored: Sequence[Expr]  # stores in [batch, rows, keys]: the gradient of a bias
     empty_rows_are_zero: bool
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.sources[PRODUCT].shape
 
     @property
     def mixings(self) -> list[Mixing]:
