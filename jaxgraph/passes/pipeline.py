@@ -11,8 +11,10 @@ from jaxgraph.passes.attention import recompute_scores
 from jaxgraph.passes.context import Context
 from jaxgraph.passes.raising.activations import gate_by_relu, raise_gelu
 from jaxgraph.passes.raising.norms import raise_norms
+from jaxgraph.passes.raising.rotary import raise_rotary
 from jaxgraph.passes.raising.softmax import raise_softmax
 from jaxgraph.passes.sharing import share_repeats
+from jaxgraph.passes.splits import split_into_slices
 
 # Either gives back the very graph that it got, if it finds nothing to change.
 Pass: TypeAlias = Rewrite | Callable[[Graph, Context], Graph]
@@ -25,9 +27,11 @@ def direct_logarithms(graph: Graph, context: Context) -> Graph:
 
 BUILT_IN: tuple[Pass, ...] = (
     direct_logarithms,  # first, since it would change the Log of a softmax that was spelt out
+    split_into_slices,
     raise_softmax,
     raise_norms,
     raise_gelu,
+    raise_rotary,
     gate_by_relu,
     share_repeats,
     recompute_scores,

@@ -30,6 +30,7 @@ INDEXING = {
     "along": (lambda x, i: jnp.take_along_axis(x, i, 1), ALONG),
     "labels": (lambda x, i: jnp.take_along_axis(x, i, -1), LABELS),
     "mapped": (jax.vmap(lambda x, i: x[i], (2, 2), 1), ALONG),
+    "mapped rows": (lambda x, i: jax.vmap(lambda n: x[n])(i[1]), I),
     "add": (lambda x, i: x.at[:, i].add(x[:, i] * 2), I),
     "add clipped": (lambda x, i: x.at[i].add(1.0, mode="clip"), I),
     "box": (lambda x, _: x.at[1:3, 2].add(x[:2, 0]), I),

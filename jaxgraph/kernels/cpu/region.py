@@ -12,7 +12,7 @@ from jaxgraph.kernels.cpu.expr.from_jaxpr import interpret
 from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.scope import CpuScope, rounded_to_8_bits
 from jaxgraph.kernels.step import Step
-from jaxgraph.ops import traits_of
+from jaxgraph.ops import inputs_with_role, traits_of
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Region:
         if op is None or folded or tensor.id in scope.barriers or not scope.is_free(op):
             return scope.load(tensor)
         alone = len(scope.graph.consumers[tensor.id]) == 1
-        worthwhile = traits_of(op).cheap or (alone and not 1 < tensor.size < size)
+        worthwhile = self._is_cheap(op) or (alone and not 1 < tensor.size < size)
         if worthwhile and depth + len(self._ops) < _MAX_FUSED_OPS:
             before, size = dict(self._ops), 0 if traits_of(op).embeds else size
             try:
@@ -134,6 +134,14 @@ class Region:
             return tensor, indexed_as_placeholders(self.scope.store(value, tensor), shape)
 
         return self.follow(seeds, finish)
+
+    def _is_cheap(self, op: Op) -> bool:
+        """So are large blocks that an index picks, such as an expert's weights."""
+        traits, indices = traits_of(op), inputs_with_role(op, "index")
+        if not indices or traits.may_reduce:
+            return traits.cheap
+        block = op.outputs[0].size // max(index.size for index in indices)
+        return traits.cheap or block >= self.scope.costs.least_chain
 
     def _elementwise(self, op: Op, read: Callable[[Tensor], Expr]) -> Expr:
         if len(op.outputs) != 1 or self.scope.reduces(op):

@@ -42,8 +42,13 @@ class _Form:
 
 def _form(site: Site, x: Tensor, vectors: Tensor, gathered: Shape) -> _Form | None:
     emit, numbers = site.emit, _Numbers(*site.params["dimension_numbers"])
-    window_of, indexed = numbers.window_of(x.rank), sorted(numbers.indexed)
+    window_of = numbers.window_of(x.rank)
     sizes = [gathered[window_of[axis]] if axis in window_of else 1 for axis in range(x.rank)]
+    columns = dict(zip(numbers.indexed, _columns(emit, vectors), strict=True))
+    # A mapped `dynamic_slice` has a start even for each axis that it takes whole.
+    is_clipped = site.params["mode"].name == "CLIP"
+    idle = [n for n in columns if sizes[n] > 1 and (is_clipped or emit.number(columns[n]) == 0)]
+    indexed = sorted(columns.keys() - idle)
     whole = [axis for axis in range(x.rank) if axis not in (*indexed, *numbers.data_batch)]
     if not indexed or any(sizes[axis] != 1 for axis in indexed) or x.dtype not in VALUES:
         return None
@@ -53,8 +58,7 @@ def _form(site: Site, x: Tensor, vectors: Tensor, gathered: Shape) -> _Form | No
     picks = [n for n in range(vectors.rank - 1) if n not in numbers.index_batch]
     index_order = [*numbers.index_batch, *picks]
 
-    columns = dict(zip(numbers.indexed, _columns(emit, vectors), strict=True))
-    raw = {axis: _before_wrapping(emit, column, x.shape[axis]) for axis, column in columns.items()}
+    raw = {axis: _before_wrapping(emit, columns[axis], x.shape[axis]) for axis in indexed}
     from_end = None not in raw.values()
     indices = [raw[axis] or columns[axis] if from_end else columns[axis] for axis in indexed]
 

@@ -23,9 +23,10 @@ from jaxgraph.ops.indexing.gather import Indexing
 def scatter_add(scope: CpuScope, op: Op) -> Iterator[Candidate]:
     (x, updates, *indices), (output,), shapes = op.inputs, op.outputs, Indexing.of(op)
     rows, width, count = (math.prod(s) for s in (shapes.indexed, shapes.after, shapes.picks))
+    lanes = scope.target.lanes
     if op.attrs["reduction"] != "add" or {x.dtype, output.dtype} != {DType.f32}:
         raise Declined("it does not add in f32")
-    if len(indices) > 1 or math.prod(shapes.before) > 1 or 2 * width < scope.target.lanes:
+    if len(indices) > 1 or math.prod(shapes.before) > 1 or 2 * width < lanes:
         raise Declined("it does not move long rows by one index")
     if math.prod(shapes.gathered) < scope.costs.least_chain:
         raise Declined("XLA's own loop is as fast at this size")
@@ -35,7 +36,7 @@ def scatter_add(scope: CpuScope, op: Op) -> Iterator[Candidate]:
         raise Declined("it changes few rows, which XLA may do in place")
     terms = converted(region.read(updates), DType.f32).broadcast(shapes.gathered)
     first = scope.store(start, output)
-    if first.place.stride(-1) != 1 or terms.reshape(-1, width).stride(-1) not in (0, 1):
+    if first.place.stride(-1) != 1 or terms.reshape(-1, width).stride(-1, lanes) not in (0, 1):
         raise Declined("its rows are not contiguous")
     traced = jax.make_jaxpr(lambda index: shapes.vectors([index], op.attrs["from_end"]))
     (picks,) = interpret(traced(storage.spec(indices[0])), [region.read(indices[0])])
