@@ -23,6 +23,7 @@ class Problem:
     constants: Collection[int]
     barriers: Collection[int]  # tensors that must reach memory
     is_divided: bool = True  # among partitions, by cuts, placements or the policy
+    donors: Mapping[int, int] = field(default_factory=dict)  # as a `Scope` has them
 
 
 @dataclass
@@ -76,6 +77,7 @@ class _Planner:
         graph, orders = problem.graph, problem.orders
         self.selection, self._orders = Selection(), dict(orders)
         self._taken: set[int] = set()
+        self._delays: dict[int, int] = {}
         self._wanted = {t.id for t in graph.outputs}
         self._lowest_id = min(0, *orders)
         self.scope = Scope(
@@ -90,6 +92,8 @@ class _Planner:
             wanted=self._wanted,
             temporary_ids=iter(()),
             is_divided=problem.is_divided,
+            donors=problem.donors,
+            delays=self._delays,
         )
 
     def new_offer(self) -> Scope:
@@ -124,7 +128,7 @@ class _Planner:
                 raise Declined("one of its operands depends on its own result")
             written.update(t.id for t in step.outputs)
         readers = (op for tensor_id in written for op in graph.consumers.get(tensor_id, ()))
-        if any(positions[op.id] <= end and op.id not in own for op in readers):
+        if any(self.scope.runs_at(op) <= end and op.id not in own for op in readers):
             raise Declined("one of its statistics is needed before its last op")
 
     def _claim(self, candidate: Candidate, steps: Sequence[Step]) -> None:
@@ -138,4 +142,7 @@ class _Planner:
         self._orders |= orders
         self._lowest_id = min([self._lowest_id, *orders])
         self._taken |= op_ids - candidate.repeated
+        placed = (step for step in steps if any(t.id in scope.graph.tensors for t in step.outputs))
+        start = min((scope.positions[step.ops[-1].id] for step in placed), default=0)
+        self._delays |= dict.fromkeys(op_ids - candidate.repeated, start)
         self._wanted.update(t.id for step in steps for t in step.inputs)

@@ -24,6 +24,10 @@ class Scope:
     temporary_ids: Iterator[int]  # of this offer alone
     # Whether steps go to several partitions. If not, one step may write several barriers.
     is_divided: bool = field(default=True, kw_only=True)
+    # By the id of a result, that of the input whose buffer it will get.
+    donors: Mapping[int, int] = field(default_factory=dict, kw_only=True)
+    # By the id of a taken op, the position before which none of its candidate's steps run.
+    delays: Mapping[int, int] = field(default_factory=dict, kw_only=True)
 
     def temporary(self, dtype: DType, *shape: int, order: Order = ()) -> Tensor:
         """A tensor that passes between two steps and is no part of the graph."""
@@ -41,6 +45,10 @@ class Scope:
         if op is None or not depth or not traits_of(op).cheap:
             return False
         return all(self.is_generated(operand, depth - 1) for operand in op.inputs)
+
+    def runs_at(self, op: Op) -> int:
+        """The earliest position at which its operands may be read."""
+        return max(self.positions[op.id], self.delays.get(op.id, 0))
 
     def is_needed(self, op: Op) -> bool:
         """Whether anything reads a result of `op` from memory."""

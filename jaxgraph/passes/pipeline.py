@@ -9,6 +9,7 @@ from jaxgraph.graph.errors import blame
 from jaxgraph.graph.logarithms import with_direct_logarithms
 from jaxgraph.passes.attention import recompute_scores
 from jaxgraph.passes.context import Context
+from jaxgraph.passes.ordering import update_early
 from jaxgraph.passes.raising.activations import gate_by_relu, raise_gelu
 from jaxgraph.passes.raising.norms import raise_norms
 from jaxgraph.passes.raising.rotary import raise_rotary
@@ -35,6 +36,7 @@ BUILT_IN: tuple[Pass, ...] = (
     gate_by_relu,
     share_repeats,
     recompute_scores,
+    update_early,
 )
 
 

@@ -1,7 +1,11 @@
 """Kernels with several results: the norms' gradients, spelt-out norms, an optimiser's updates."""
 
 import math
+import re
+from functools import partial
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from kernel_harness import (
@@ -14,9 +18,13 @@ from kernel_harness import (
     target,
 )
 
+import jaxgraph
 from jaxgraph.compiler import compile
 from jaxgraph.driver.check import check
 from jaxgraph.frontend import Builder
+from jaxgraph.kernels.cpu.runtime.code import poisoning
+from jaxgraph.passes.context import Context
+from jaxgraph.passes.ordering import update_early
 
 FLOATS = ["f32", "f32", "bf16"]
 
@@ -166,3 +174,64 @@ def test_no_kernel_spans_partitions():
     graph = adam(Builder(), [[5000]] * 4)
     plan = compile(graph, policy="debug").executable().plan
     assert [len(step.ops) for step in plan.steps] == [1] * len(graph.ops)
+
+
+def momentum(parameters, state, x):
+    def loss(parameters):
+        y = x
+        for weights, bias in parameters:
+            y = jnp.tanh(y @ weights + bias)
+        return (y * y).sum()
+
+    state = jax.tree.map(lambda m, g: 0.9 * m + g, state, jax.grad(loss)(parameters))
+    return jax.tree.map(lambda p, m: p - 0.1 * m, parameters, state), state
+
+
+def layers(width, count):
+    rng = np.random.default_rng(0)
+
+    def draw(*shape):
+        return jnp.asarray(rng.normal(0, width**-0.5, shape), jnp.float32)
+
+    parameters, state = ([(draw(width, width), draw(width)) for _ in range(count)] for _ in "ps")
+    return parameters, state, draw(8, width)
+
+
+@needs_kernels
+@pytest.mark.parametrize("width", [40, 400])
+@pytest.mark.parametrize("swapped", [False, True])
+def test_donated_parameters_are_updated_in_place(width, swapped):
+    def step(parameters, state, x):  # when swapped, JAX gives each result the other's buffer
+        return momentum(parameters, state, x)[:: -1 if swapped else 1]
+
+    arguments = layers(width, 4)
+    expected = jax.tree.map(np.array, jax.jit(step)(*arguments))
+    fast = jaxgraph.jit(step, donate_argnames=["parameters", "state"]).lower(*arguments).compile()
+    assert not re.search(rf"f32\[{width},{width}\]\S* copy\(", fast.as_text())
+    with poisoning():  # as when another thread checks a graph
+        results = jax.block_until_ready(fast(*arguments))
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5), results, expected)
+
+
+@needs_kernels
+def test_a_donated_operand_that_is_read_elsewhere_keeps_its_values():
+    def mixed(*xs):
+        return [x + before[::-1] + before for x, before in zip(xs, (xs[-1], *xs), strict=False)]
+
+    def shared(*xs):
+        return [x + xs[0] for x in xs]
+
+    for function in (mixed, shared):
+        arrays = [np.arange(20_000, dtype=np.float32) * n for n in range(1, 6)]
+        results = jaxgraph.jit(function, donate_argnums=range(5))(*map(jnp.array, arrays))
+        np.testing.assert_array_equal(results, function(*arrays))
+
+
+def test_large_gradients_are_not_all_held_until_the_end():
+    graph = jaxgraph.from_jax(momentum, *layers(400, 6))
+    kinds = [
+        "update" if op.outputs[0] in graph.outputs and op.outputs[0].rank == 2 else op.kind
+        for op in update_early(graph, Context()).ops
+    ]
+    assert kinds[kinds.index("update") :].count("MatMul") >= 8
+    assert check(graph).status == "PASSED"

@@ -1,6 +1,6 @@
 """Lower a jaxpr for the CPU: import it, plan it, and trace the plan in its place."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +23,10 @@ from jaxgraph.ops import storage
 _LEAST_FOLDED_BYTES = 1 << 16  # of closed-over arrays; less is quicker to pack in every call
 
 
-def lower(context: Any, operands: Sequence[Any], jaxpr: Any, options: Options) -> Any:
+def lower(
+    context: Any, operands: Sequence[Any], jaxpr: Any, options: Options, donors: Mapping[int, int]
+) -> Any:
+    """`donors` has, by the number of a result, that of the operand whose buffer it will get."""
     function = core.jaxpr_as_fun(jaxpr)
     with (
         # The user's strictness is about the user's code, which has been traced by now.
@@ -32,7 +35,7 @@ def lower(context: Any, operands: Sequence[Any], jaxpr: Any, options: Options) -
         backend_for(find_device("cpu")).compiling_ahead(uncached),
     ):
         if _stays_in_this_process_on_one_device(context.module_context):
-            planned = plan_body(import_jaxpr(jaxpr), 0, options)
+            planned = plan_body(import_jaxpr(jaxpr), 0, options, donors)
             codes = generated_code([*planned.folded, *planned.steps])
             if codes or options.extensions:
                 context.module_context.add_keepalive(lifetimes.lease(codes))

@@ -33,14 +33,23 @@ class Plan:
     declined: Mapping[int, str]  # by op id: why it is left to XLA
 
 
-def make_plan(graph: Graph, constants: Collection[int], options: Options, declared: bool) -> Plan:
+def make_plan(
+    graph: Graph,
+    constants: Collection[int],
+    options: Options,
+    declared: bool,
+    donors: Mapping[int, int] | None = None,
+) -> Plan:
+    """`donors` has, by the id of an output, that of the input whose buffer it will get."""
     orders = memory_orders(graph, constants, declared)
     engines = {name: find_device(name) for name in {options.engine, *options.place.values()}}
     devices = {op.id: engines[options.place.get(op.id, options.engine)] for op in graph.ops}
     claimed = implemented(graph, options)
     effects = [op.outputs[-1] for op in graph.ops if traits_of(op).has_effects]
     folded_ops = fold_constants(graph.ops, constants, kept_live=effects)
-    chosen = _select(graph, folded_ops, options, orders, devices, claimed)
+    chosen = _select(
+        graph, folded_ops, options, orders, devices, claimed, _through_views(graph, donors or {})
+    )
     loops = _control_flow([op for op in graph.ops if op.id not in chosen.covered], options)
     ordered = _in_order(graph, [*claimed, *chosen.steps, *loops])
     steps = needed(ordered, (t.id for t in graph.outputs))
@@ -51,16 +60,31 @@ def make_plan(graph: Graph, constants: Collection[int], options: Options, declar
     )
 
 
-def plan_body(body: Body, invariants: int, options: Options) -> PlannedBody:
-    """So many of its first arguments stay the same from call to call."""
+def plan_body(
+    body: Body, invariants: int, options: Options, donors: Mapping[int, int] | None = None
+) -> PlannedBody:
+    """So many of its first arguments stay the same from call to call.
+
+    `donors` has, by the number of a result, that of the argument whose buffer it will get.
+    """
     constants = {*body.graph.values, *(t.id for t in body.graph.inputs[:invariants])}
     graph, options = optimized(body.graph, constants, options)
-    plan = make_plan(graph, constants, options, declared=False)
+    by_id = {body.results[n].id: body.graph.inputs[m].id for n, m in (donors or {}).items()}
+    plan = make_plan(graph, constants, options, declared=False, donors=by_id)
     steps: Sequence[Step] = plan.steps
     if not any(map(_calls_python, graph.ops)):  # an exception would strand the arena
         backend = backend_for(find_device(options.engine))
         steps = backend.with_arena(steps, {t.id for t in graph.outputs})
     return PlannedBody(body, plan.folded, steps, plan.orders)
+
+
+def _through_views(graph: Graph, donors: Mapping[int, int]) -> dict[int, int]:
+    """The same for the tensors that those outputs merely reshape."""
+    found = dict(donors)
+    for op in reversed(graph.ops if donors else ()):
+        if traits_of(op).moves and op.outputs[0].id in found:
+            found.setdefault(op.inputs[0].id, found[op.outputs[0].id])
+    return found
 
 
 def _calls_python(op: Op) -> bool:
@@ -91,6 +115,7 @@ def _select(
     orders: Mapping[int, Order],
     devices: Mapping[int, Device],
     claimed: Sequence[Step],
+    donors: Mapping[int, int],
 ) -> Selection:
     """Each backend's choices, for its ops that no user's step has `claimed`."""
     barriers = {t.id for t in graph.outputs}.union(options.cuts)
@@ -113,7 +138,9 @@ def _select(
     for ops in groups.values():
         backend = backend_for(devices[ops[0].id], options.kernels != "xla", options.winograd)
         known = {**orders, **selection.orders}
-        problem = Problem(graph, ops, on_constants, known, folding.constants, barriers, is_divided)
+        problem = Problem(
+            graph, ops, on_constants, known, folding.constants, barriers, is_divided, donors
+        )
         selection.add(
             artefacts.selection(options.disk if ours_alone else NO_CACHE, backend, problem)
         )

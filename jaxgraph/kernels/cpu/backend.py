@@ -34,6 +34,7 @@ from jaxgraph.kernels.cpu.reduce.joint import joint_reductions
 from jaxgraph.kernels.cpu.reduce.match import reduction
 from jaxgraph.kernels.cpu.runtime.arena import with_arena
 from jaxgraph.kernels.cpu.runtime.code import compiling_ahead, ffi_is_known, poisoning
+from jaxgraph.kernels.cpu.runtime.in_place import after_their_readers
 from jaxgraph.kernels.cpu.runtime.unwritten import unwritten
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.target.description import Target
@@ -117,7 +118,7 @@ class CpuBackend:
         return unwritten(self._target, specs, cache, after)
 
     def with_arena(self, steps: Sequence[Step], kept: Collection[int]) -> Sequence[Step]:
-        return with_arena(steps, kept)
+        return with_arena(after_their_readers(steps), kept)
 
     def compiling_ahead(self, cache: CodeCache) -> AbstractContextManager[None]:
         return compiling_ahead(self._target.threads, cache) if self._target else nullcontext()

@@ -39,8 +39,8 @@ class Cluster:
 
     def applicant(self, op: Op) -> Member:
         """`op` as it would join. Declines one that has no expression."""
-        region = Region(self.scope, op)
-        values = region.apply(op, lambda t: self.values.get(t.id) or region.read(t, size=self.size))
+        region, size = Region(self.scope, op), max(t.size for t in (*op.inputs, *op.outputs))
+        values = region.apply(op, lambda t: self.values.get(t.id) or region.read(t, size=size))
         return Member(op, values, region)
 
     def add(self, member: Member) -> None:
@@ -103,7 +103,7 @@ def leading_to(scope: CpuScope, last: Op, end: int) -> Cluster:
 
 
 def ops_leading_to(scope: CpuScope, last: Op, end: int, unfit: Collection[int] = ()) -> list[Op]:
-    """Those of the size of `last` whose other readers all come after `end`."""
+    """Those of the size of `last` whose other readers come after `end`, or are mere views."""
     graph, positions, found = scope.graph, scope.positions, dict[int, Op]()
     waiting, size = [-positions[last.id]], last.outputs[0].size
     while waiting and len(found) < MAX_MEMBERS:
@@ -113,17 +113,22 @@ def ops_leading_to(scope: CpuScope, last: Op, end: int, unfit: Collection[int] =
         if op.id in found or op.id in unfit or not (is_alike and scope.is_free(op)):
             continue
         others = [reader for reader in graph.consumers[output.id] if reader.id not in found]
-        if op is not last and (
-            traits.may_reduce
-            or traits.product
-            or (others and traits.cheap)  # they repeat it
-            or any(positions[reader.id] <= end for reader in others)
-        ):
+        sooner = [reader for reader in others if scope.runs_at(reader) <= end]
+        is_repeated = traits.cheap and others  # by those others
+        if op is not last and (traits.may_reduce or traits.product or is_repeated):
             continue
-        found[op.id] = op
+        if not all(is_last_view(scope, each) and each.id not in unfit for each in sooner):
+            continue
+        found |= {each.id: each for each in (op, *sooner)}
         for producer in filter(None, (graph.producers.get(t.id) for t in op.inputs)):
             heapq.heappush(waiting, -positions[producer.id])
-    return list(reversed(found.values()))
+    return sorted(found.values(), key=lambda op: positions[op.id])
+
+
+def is_last_view(scope: CpuScope, op: Op) -> bool:
+    """Whether it only gives one of the graph's outputs its shape or type."""
+    is_view = traits_of(op).moves and op.inputs[0].size == op.outputs[0].size
+    return is_view and scope.is_free(op) and not scope.graph.consumers[op.outputs[0].id]
 
 
 def _without_views(stores: Sequence[Expr]) -> tuple[list[Expr], list[tuple[Tensor, Tensor]]]:

@@ -1,6 +1,7 @@
 """A kernel under construction: a task function with its buffers, scratch and expressions."""
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -46,6 +47,7 @@ class KernelBuilder(IrFunction):
         self.target, self._scope, self._outputs = target, scope, tuple(outputs)
         self._pointers: dict[Hashable, Pointer] = {}
         self._chosen: dict[Tensor | Table, Pointer] = {}
+        self._overwritten: dict[int, Tensor] = {}  # by the id of an input, the output in its place
         self._slots: list[Tensor] = []
         self._slot_numbers: dict[int, int] = {}  # by tensor id
         self._globals: list[str] = []
@@ -75,7 +77,8 @@ class KernelBuilder(IrFunction):
                 self._slots.append(self._scope.graph.tensors.get(source.id, source))
                 self._slot_numbers[source.id] = len(self._slots) - 1
             is_input = isinstance(source, Table) or len(self._slots) > len(self._outputs)
-            self._pointers[key] = Pointer(base, source.dtype, readonly=is_input)
+            is_fixed = is_input and key not in self._overwritten
+            self._pointers[key] = Pointer(base, source.dtype, readonly=is_fixed)
         return self._pointers[key]
 
     def choose_buffer(self, stand_in: Tensor, tensors: Sequence[Tensor], which: Index) -> None:
@@ -86,6 +89,25 @@ class KernelBuilder(IrFunction):
         address = self.emit("ptr", f"getelementptr ptr, {self._buffers}, {slot}")
         base = self.emit("ptr", f"load ptr, {address}")
         self._chosen[stand_in] = Pointer(base, stand_in.dtype, readonly=readonly)
+
+    def update_in_place(self, roots: Sequence[Expr]) -> None:
+        """Let outputs have their donors' buffers, where each element is read only to replace it.
+
+        Call it first. `roots` are all of the kernel's stores, and each is evaluated once.
+        """
+        readers: dict[int, list[tuple[Expr, View | None]]] = defaultdict(list)
+        for root in roots:
+            for x in root.nodes():
+                leaf = x.args[0] if x.op == "displaced" else x
+                if leaf.op == "load" and isinstance(leaf.source, Tensor):
+                    readers[leaf.source.id].append((root, x.view))
+        for root in roots:
+            for store in (x for x in root.nodes() if x.op == "store"):
+                output, donor = store.destination, self._scope.donors.get(store.destination.id)
+                if donor is None or self._scope.graph.tensors[donor].dtype != output.dtype:
+                    continue
+                if readers[donor] == [(root, store.place.view)]:
+                    self._overwritten.setdefault(donor, output)
 
     def scratch(self, dtype: DType, elements: int) -> Pointer:
         """Memory of this thread's own, on a cache line, with a vector's slack at its end."""
@@ -120,7 +142,9 @@ class KernelBuilder(IrFunction):
         rows = (expr.shape[-1] for expr in exprs)
         is_even = all(n % self.lanes == 0 or n > 64 * self.lanes for n in rows)
         is_large = traffic > self.target.budgets.streaming
-        self._streamed = written - read if is_large and is_even else set()
+        self._streamed = (
+            written - read - {*self._overwritten.values()} if is_large and is_even else set()
+        )
 
     def evaluate(
         self,
@@ -285,12 +309,15 @@ class KernelBuilder(IrFunction):
             1, min(self.target.threads, tasks, int(self._cycles / self.target.costs.thread_work))
         )
         text = module([self], "\n".join(self._globals))
-        code = Code.of(
-            text, self.target, tasks, self._scratch_bytes, threads, self._outputs[0].nbytes
-        )
+        code = Code.of(text, self.target, tasks, self._scratch_bytes, threads)
         outputs, inputs = self._outputs, tuple(self._slots[len(self._outputs) :])
         reads, writes = ([self._scope.order(t) for t in side] for side in (inputs, outputs))
-        lower = KernelCall(code, outputs, reads, writes)
+        aliases = {
+            n: outputs.index(self._overwritten[t.id])
+            for n, t in enumerate(inputs)
+            if t.id in self._overwritten
+        }
+        lower = KernelCall(code, outputs, reads, writes, aliases)
         impl = f"jit_{self.target.name}_{family}"
         key = repr((code.key, reads, writes, [t.type for t in outputs]))
         return Step(tuple(ops), inputs, outputs, lower, key, impl, code)

@@ -17,6 +17,7 @@ from jaxgraph.ops import inputs_with_role, traits_of
 T = TypeVar("T")
 
 _MAX_FUSED_OPS = 48  # in one kernel: its code, and so its compile time, grows with each
+REACH = 32  # ops in between, past which another is no neighbour
 
 
 class Region:
@@ -111,6 +112,8 @@ class Region:
             held = any(t.id in values and scope.must_write(t.id) for t in op.inputs)
             if held or not scope.is_free(op) or op.outputs[0].size != last.size:
                 break
+            if op.outputs[0].id in scope.donors or self._would_hold_operands(op):
+                break
             try:
                 values[op.outputs[0].id] = self._elementwise(op, read)
             except Declined:
@@ -147,6 +150,16 @@ class Region:
         if len(op.outputs) != 1 or self.scope.reduces(op):
             raise Declined(f"{op.kind} is not elementwise")
         return self.apply(op, read)[0]
+
+    def _would_hold_operands(self, op: Op) -> bool:
+        """Whether waiting for a distant `op` would keep more in memory than running now does."""
+        scope, ops = self.scope, self.ops
+        if scope.positions[op.id] - scope.positions[ops[-1].id] <= REACH:
+            return False
+        read = {t.id: t for each in ops for t in each.inputs}
+        writers = ((t, scope.graph.producers.get(t.id)) for t in read.values())
+        held = (t for t, writer in writers if writer and writer.id not in self._ops)
+        return sum(t.nbytes for t in held if t.id not in scope.constants) > 2 * op.outputs[0].nbytes
 
     def _escapes(self, tensor_id: int) -> bool:
         readers = self.scope.graph.consumers[tensor_id]

@@ -77,6 +77,8 @@ class Chain:
     def step(self, scope: CpuScope, ops: Sequence[Op]) -> Step:
         """As a kernel of its own."""
         k = scope.kernel(*destinations([self.result]))
+        if not self.transposes:
+            k.update_in_place([self.result])
         self.write(k)
         return k.finish(ops, "eltwise")
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxgraph.graph import DType, Op, Tensor
 from jaxgraph.kernels.candidate import Candidate, Declined
-from jaxgraph.kernels.cpu.cluster import Cluster, leading_to, merged, ops_leading_to
+from jaxgraph.kernels.cpu.cluster import Cluster, is_last_view, leading_to, merged, ops_leading_to
 from jaxgraph.kernels.cpu.elementwise.chain import Chain
 from jaxgraph.kernels.cpu.expr.nodes import Expr, Table, node
 from jaxgraph.kernels.cpu.expr.stores import bundled, destinations
@@ -62,7 +62,7 @@ class _FlatChain:
     cluster: Cluster
     form: Expr  # its stores, on stand-ins of any length; so equal chains have one form
     tensors: dict[Tensor, Tensor]  # by stand-in
-    results: list[Tensor]
+    stores: Expr  # on its own tensors
 
     @staticmethod
     def of(cluster: Cluster) -> "_FlatChain":
@@ -80,7 +80,7 @@ class _FlatChain:
 
         form = stores.rebuilt((_ANY_LENGTH,), leaf)
         tensors = {stand_in: tensor for tensor, stand_in in stand_ins.items()}
-        return _FlatChain(cluster, form, tensors, destinations([stores]))
+        return _FlatChain(cluster, form, tensors, stores)
 
 
 def _small_chains(scope: CpuScope, anchor: Op) -> list[_FlatChain]:
@@ -88,10 +88,10 @@ def _small_chains(scope: CpuScope, anchor: Op) -> list[_FlatChain]:
     graph, end, task = scope.graph, scope.positions[anchor.id], scope.costs.task_elements
 
     def is_end(op: Op) -> bool:
-        traits, output = traits_of(op), op.outputs[0]
+        output = op.outputs[0]
         return (
             1 < output.size <= _SMALL_TASKS * task
-            and traits.elementwise
+            and _computes(scope, op)
             and len(op.outputs) == 1
             and scope.is_free(op)
             and scope.positions[op.id] <= end
@@ -99,11 +99,11 @@ def _small_chains(scope: CpuScope, anchor: Op) -> list[_FlatChain]:
             and all(scope.positions[reader.id] > end for reader in graph.consumers[output.id])
         )
 
-    if not (is_end(anchor) and anchor.outputs[0] in graph.outputs):
+    if not (is_end(anchor) and anchor.outputs[0].id in scope.barriers):
         return []
     writers = filter(None, (graph.producers.get(tensor.id) for tensor in graph.outputs))
     ends = {scope.positions[op.id]: op for op in writers if is_end(op)}
-    if len(ends) < _FEWEST:
+    if len(ends) < _FEWEST or end not in ends:
         return []
     chains, forms, size = list[_FlatChain](), set[Expr](), 0
     for op in (ends[position] for position in sorted(ends, reverse=True)[: 2 * _MOST]):
@@ -121,8 +121,17 @@ def _small_chains(scope: CpuScope, anchor: Op) -> list[_FlatChain]:
     return chains
 
 
+def _computes(scope: CpuScope, op: Op) -> bool:
+    """Whether it is elementwise, or the only use of a result that is."""
+    if is_last_view(scope, op) and scope.only_reader(op.inputs[0]):
+        op = scope.graph.producers.get(op.inputs[0].id, op)
+    return traits_of(op).elementwise and scope.is_free(op)
+
+
 def _batch_step(scope: CpuScope, chains: Sequence[_FlatChain], ops: Sequence[Op]) -> Step:
-    k = scope.kernel(*(tensor for chain in chains for tensor in chain.results))
+    roots = [chain.stores for chain in chains]
+    k = scope.kernel(*destinations(roots))
+    k.update_in_place(roots)
     for form in dict.fromkeys(chain.form for chain in chains):
         _write_alike(k, [chain for chain in chains if chain.form is form])
     return k.finish(ops, "eltwise_batch")

@@ -7,8 +7,11 @@ from jaxgraph.kernels.cpu.expr.nodes import Expr
 
 
 def with_stores(value: Expr, stores: Sequence[Expr]) -> Expr:
-    """`value`, whose evaluation also makes `stores`, which have its shape."""
-    return value.apply("first", *stores) if stores else value
+    """`value`, whose evaluation also makes `stores`, which have its shape.
+
+    All of their operands are read before the first is made, so a store may overwrite one.
+    """
+    return value.apply("first", *(x.args[0] for x in stores), *stores) if stores else value
 
 
 def bundled(stores: Sequence[Expr]) -> Expr:

@@ -3,6 +3,7 @@
 That is how a norm's gradient goes, and a norm or a loss that is spelt out op by op.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,11 +16,11 @@ from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.expr.reduction import reductions
 from jaxgraph.kernels.cpu.reduce.matrix import Matrix
 from jaxgraph.kernels.cpu.reduce.slabs import Slabs
+from jaxgraph.kernels.cpu.region import REACH
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops import traits_of
 
-_REACH = 32  # unrelated ops, past which the search ends
 _MAX_REDUCTIONS = 16
 
 
@@ -63,11 +64,15 @@ def joint_reductions(scope: CpuScope, anchor: Op) -> Iterator[Candidate]:
 def _gains(cluster: Cluster) -> bool:
     """Whether it is more than one reduction with a chain of ops before it and after it."""
     first, *others = cluster.members
-    made = [tensor for member in cluster.members for tensor in member.op.outputs]
+    readers = (
+        op for tensor in first.op.outputs[1:] for op in cluster.scope.graph.consumers[tensor.id]
+    )
+    soonest = min(map(cluster.scope.runs_at, readers), default=math.inf)
     return (
         len({x.operand.shape for x in reductions(first.values)}) > 1
         or any(traits_of(member.op).may_reduce for member in others)
-        or (bool(others) and len(made) > 1 and len(cluster.stores()) > len(first.op.outputs))
+        or (bool(others) and len(cluster.stores()) > len(first.op.outputs))
+        or soonest < cluster.scope.positions[first.op.id] + REACH  # which would cut a chain short
     )
 
 
@@ -99,7 +104,7 @@ def _shared_producers(scope: CpuScope, member: Member) -> list[Op]:
 def _grown(alone: Cluster, start: Op, forms: Sequence[Form]) -> tuple[Cluster, list[Form]] | None:
     """The ops from `start` on that read the cluster's results or its large operands.
 
-    A kernel runs in the place of its last op, so the first reader that cannot join ends it.
+    A kernel runs in the place of its last op, so it ends before any other step that reads from it.
     None if that comes before the anchor.
     """
     scope, anchor = alone.scope, alone.members[0]
@@ -107,9 +112,8 @@ def _grown(alone: Cluster, start: Op, forms: Sequence[Form]) -> tuple[Cluster, l
     operands = _large_operands(alone, anchor)
     needs_kernel: set[int] = set()  # tensors that follow from a reduction, or from `start`
     position = last = scope.positions[start.id]
-    while (
-        position < min(len(scope.graph.ops), last + _REACH) and len(cluster.members) < MAX_MEMBERS
-    ):
+    limit = len(scope.graph.ops)
+    while position < min(limit, last + REACH) and len(cluster.members) < MAX_MEMBERS:
         op, position = scope.graph.ops[position], position + 1
         traits, ids = traits_of(op), {tensor.id for tensor in op.inputs}
         is_reader = op is start or op is anchor.op or not ids.isdisjoint(cluster.values)
@@ -121,10 +125,12 @@ def _grown(alone: Cluster, start: Op, forms: Sequence[Form]) -> tuple[Cluster, l
         member = anchor if op is start is anchor.op else _applicant(cluster, op, anchor.op)
         if not (member and (left := _admitting(forms, member))):
             if is_reader:
-                break
+                limit = min(limit, scope.runs_at(op))
             continue
         cluster.add(member)
-        forms, last = left, position
+        forms = left
+        if any(tensor.size == cluster.size for tensor in (*op.inputs, *op.outputs)):
+            last = position
         operands |= _large_operands(cluster, member)
         if traits.may_reduce or op is start or not ids.isdisjoint(needs_kernel):
             needs_kernel.update(tensor.id for tensor in op.outputs)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from jaxgraph.graph import DType, Op, Shape
 from jaxgraph.kernels.candidate import Declined
-from jaxgraph.kernels.cpu.expr.nodes import Expr, node
+from jaxgraph.kernels.cpu.expr.nodes import Expr, Name, node
 from jaxgraph.kernels.cpu.expr.reduction import Reduction, reductions, renamed
 from jaxgraph.kernels.cpu.expr.stores import bundled, destinations
 from jaxgraph.kernels.cpu.expr.view import View
@@ -113,7 +113,9 @@ class Matrix:
                 (k.buffer(partial) + task * columns + column).store(k.zeros, live)
         loops.write_task(task, per_task)
 
-        joins = {x: replace(x, operand=scope.load(t).swapped) for x, t in partials.items()}
+        joins: dict[Name, Reduction] = {
+            x: replace(x, operand=scope.load(t).swapped) for x, t in partials.items()
+        }
         joined = [by_rows(renamed(total, joins), (columns, tasks)) for total in totals]
         first = k.finish(ops, "rows")
         return [first, write_reductions(scope, joined).finish(ops[-1:], "rows")]

@@ -44,7 +44,8 @@ class Slabs:
 
     def admitting(self, value: Expr) -> "Slabs":
         pixels, large = self.pixels, [value] if self._is_large(value) else []
-        for reduction in (x for x in reductions([value]) if self._is_large(x.operand)):
+        found = reductions([value])
+        for reduction in (x for x in found if self._is_large(x.operand)):
             operand, targets = self._in_memory(reduction)
             runs = targets.reshape(self.batch, -1).leaf_view.axes[1] or ((1, 1),)
             size, stride = runs[-1 if self.is_planar else 0]
@@ -52,6 +53,9 @@ class Slabs:
             large.append(operand)
         if pixels == 1 or not all(_is_local(x, self.batch) for x in large):
             raise Declined("its reductions do not run over each sample's pixels")
+        small = (x for x in (value, *(r.operand for r in found)) if not self._is_large(x))
+        if pixels and any(math.prod(x.shape) * pixels > self.size for x in small):
+            raise Declined("it has more values than the samples have channels")
         return replace(self, pixels=pixels)
 
     def steps(self, scope: CpuScope, stores: list[Expr], ops: list[Op]) -> list[Step]:
@@ -169,7 +173,7 @@ class _Stages:
 
     def _reducing(self, together: Sequence[Reduction], stores: Sequence[Expr]) -> list[Expr]:
         """The first reduction makes `stores` on its way."""
-        stage = []
+        stage: list[Expr] = []
         for x in together:
             operand = self._loaded(with_stores(x.operand, () if stage else stores))
             self.totals[x] = total = self._scope.temporary(DType.f32, operand.shape[0], 1)

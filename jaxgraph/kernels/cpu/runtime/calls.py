@@ -1,6 +1,6 @@
 """A kernel's launch as a JAX function: on XLA's buffers, or with some of them in an arena."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,10 +34,12 @@ class KernelCall:
     outputs: Sequence[Tensor]
     reads: Sequence[Order]
     writes: Sequence[Order]
+    aliases: Mapping[int, int]  # by the number of an input, that of the output that overwrites it
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         results = list(map(_physical_type, self.outputs, self.writes))
-        physical = self.code.call(results, list(map(to_physical, arrays, self.reads)))
+        operands = [self._operand(n, array) for n, array in enumerate(arrays)]
+        physical = self.code.call(results, operands, dict(self.aliases))
         return list(map(to_logical, physical, self.writes))
 
     def in_arena(self, places: Places, *arrays: jax.Array) -> list[jax.Array]:
@@ -45,9 +47,9 @@ class KernelCall:
         count = len(self.outputs)
         outside = [n for n, offset in enumerate(places.offsets) if offset is None]
         written, read = [n for n in outside if n < count], [n for n in outside if n >= count]
-        operands = [
-            to_physical(x, self.reads[n - count]) for x, n in zip(arrays, read, strict=False)
-        ]
+        operands = [self._operand(n - count, x) for x, n in zip(arrays, read, strict=False)]
+        pairs = ((n + count, output) for n, output in self.aliases.items() if output in written)
+        aliases = tuple((read.index(n), 1 + written.index(output)) for n, output in pairs)
         types = [_physical_type(self.outputs[n], self.writes[n]) for n in written]
         # The scheduler numbers XLA's buffers from -1 down: the handle, results, then operands.
         numbers = {n: -2 - position for position, n in enumerate(outside)}
@@ -57,23 +59,34 @@ class KernelCall:
             *operands,
             *arrays[len(read) :],
             key=self.code.key,
+            aliases=aliases,
             places=(places.arena_bytes, places.is_first, places.is_last, *entries),
             types=(_HANDLE, *(jax.core.ShapedArray(x.shape, x.dtype) for x in types)),
         )
         return [*map(to_logical, results, (self.writes[n] for n in written)), handle]
+
+    def _operand(self, number: int, array: jax.Array) -> jax.Array:
+        physical, output = to_physical(array, self.reads[number]), self.aliases.get(number)
+        if output is None:
+            return physical
+        return physical.reshape(_physical_type(self.outputs[output], self.writes[output]).shape)
 
 
 def _physical_type(tensor: Tensor, order: Order) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct([tensor.shape[axis] for axis in order], tensor.dtype.numpy)
 
 
-def _lower(context: Any, *operands: Any, key: int, places: Sequence[int], types: Any) -> Any:
+def _lower(
+    context: Any, *operands: Any, key: int, places: Sequence[int], types: Any, aliases: Any
+) -> Any:
     """Without a side effect, XLA could merge two launches, or move one out of its loop."""
-    lowering = jax.ffi.ffi_lowering(FFI_TARGET, has_side_effect=True)
+    lowering = jax.ffi.ffi_lowering(
+        FFI_TARGET, has_side_effect=True, operand_output_aliases=dict(aliases)
+    )
     return lowering(context, *operands, key=np.int64(key), places=np.array(places, np.int64))
 
 
 _launch_p = Primitive("launch")
 _launch_p.multiple_results = True
-_launch_p.def_abstract_eval(lambda *_, key, places, types: types)
+_launch_p.def_abstract_eval(lambda *_, types, **others: types)
 mlir.register_lowering(_launch_p, _lower)

@@ -79,10 +79,14 @@ class Code:
         return jit.assembly(self.text, self.target)
 
     def call(
-        self, results: Sequence[jax.ShapeDtypeStruct], operands: Sequence[jax.Array]
+        self,
+        results: Sequence[jax.ShapeDtypeStruct],
+        operands: Sequence[jax.Array],
+        aliases: dict[int, int] | None = None,
     ) -> Sequence[jax.Array]:
         self.load()
-        return jax.ffi.ffi_call(FFI_TARGET, list(results))(*operands, key=np.int64(self.key))
+        launch = jax.ffi.ffi_call(FFI_TARGET, list(results), input_output_aliases=aliases)
+        return launch(*operands, key=np.int64(self.key))
 
 
 _submit: ContextVar[Callable[[Code], Future[bytes]] | None] = ContextVar("submit", default=None)

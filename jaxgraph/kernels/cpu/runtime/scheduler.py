@@ -10,7 +10,7 @@ FFI_VERSION = (0, 3)
 TABLE_SLOTS = 1 << 16
 KEPT_SCRATCH = 64 << 20  # a thread frees more than this after each launch
 # A kernel's entry in the table.
-KEY, TASK_FUNCTION, TASKS, SCRATCH_BYTES, THREADS, RESULT_BYTES, ENTRY_WORDS = range(7)
+KEY, TASK_FUNCTION, TASKS, SCRATCH_BYTES, THREADS, ENTRY_WORDS = range(6)
 
 _EXTENSION, _API, _CONTEXT, _ARGUMENTS, _RESULTS, _ATTRIBUTES = 1, 2, 3, 7, 12, 20  # a call frame
 _CREATE_ERROR, _SCHEDULE, _POOL_SIZE, _DESTROY_ERROR = 6, 17, 18, 8  # the API's functions
@@ -216,14 +216,23 @@ def _worker(unit: VectorUnit) -> IrFunction:
 def _poison(unit: VectorUnit) -> IrFunction:
     """Spoil the memory of one of XLA's buffers."""
     k = IrFunction(unit, "poison", ["ptr"])
-    (buffer,), elements = k.parameters, Variable(k.lift(1))
-    for axis in k.range(_get(buffer, 4)):
-        elements.value *= _get(buffer, 5, axis)
-    for dtype, (bits, byte) in _POISONS.items():
+    (buffer,) = k.parameters
+    data, size = _get(buffer, 3, type="ptr"), _bytes_of(buffer)
+    for dtype, (_, byte) in _POISONS.items():
         with k.when(_get(buffer, 2, type="i32").equals(dtype)):
-            data, size = _get(buffer, 3, type="ptr"), elements.value * bits // 8
             k.call("ptr", "memset", data, k.lift(byte, "i32"), size)
     return k
+
+
+def _bytes_of(buffer: IrValue) -> IrValue:
+    """Of one of XLA's buffers. 0 for a type that kernels do not write."""
+    k, dtype = buffer.k, _get(buffer, 2, type="i32")
+    bits = Variable(k.lift(0))
+    for number, (width, _) in _POISONS.items():
+        bits.value = k.select(dtype.equals(number), width, bits.value)
+    for axis in k.range(_get(buffer, 4)):
+        bits.value *= _get(buffer, 5, axis)
+    return bits.value // 8
 
 
 def _arena_of(frame: IrValue, buffers: IrValue, count: IrValue) -> IrValue:
@@ -295,8 +304,14 @@ def _handler(unit: VectorUnit) -> IrFunction:
         _set(job, share * _LINE + _SHARES, tasks * share // threads)
     for n in k.range(results):
         _set(buffers, n, _get(frame, _RESULTS + 2, n, 3))
+        result = _get(frame, _RESULTS + 2, n, type="ptr")
+        _advise_huge_pages(_get(result, 3, type="ptr"), _bytes_of(result))
         with k.when(_get(IrValue(k, "ptr", "@poisoning"), 0, 0).differs(0)):
-            k.call("void", "poison", _get(frame, _RESULTS + 2, n, type="ptr"))
+            is_fresh = Variable(k.lift(1, "i1"))  # and not an operand that is updated in place
+            for m in k.range(arguments):
+                is_fresh.value &= _get(frame, _ARGUMENTS + 2, m, 3).differs(_get(buffers, n))
+            with k.when(is_fresh.value):
+                k.call("void", "poison", result)
     for n in k.range(arguments):
         argument = _get(frame, _ARGUMENTS + 2, n, type="ptr")
         _set(buffers, results + n, _get(argument, 3))
@@ -309,8 +324,6 @@ def _handler(unit: VectorUnit) -> IrFunction:
             k.call("void", "free", job)
         fail_if(arena.equals(0))
         _set(job, _BUFFERS, _place_buffers(frame, buffers, results + arguments, arena))
-    with k.when(~has_arena):
-        _advise_huge_pages(_get(buffers, 0, type="ptr"), _get(entry, RESULT_BYTES))
     for _ in k.range(1, threads):
         _call_api(frame, _SCHEDULE, _get(frame, _CONTEXT), IrValue(k, "ptr", "@worker"), job)
     k.call("void", "drain", job, scratch)

@@ -40,5 +40,5 @@ def unwritten(
 @functools.cache
 def _idle_kernel(target: Target) -> Code:
     text = module([IrFunction(target.unit, "task", ["ptr", "ptr", "i64"])])
-    tasks, scratch_bytes, threads, result_bytes = 0, 0, 1, 0
-    return Code.of(text, target, tasks, scratch_bytes, threads, result_bytes)
+    tasks, scratch_bytes, threads = 0, 0, 1
+    return Code.of(text, target, tasks, scratch_bytes, threads)
