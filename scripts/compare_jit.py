@@ -47,9 +47,7 @@ def race(name: str) -> float:
 
 def main() -> None:
     names = [name for word in sys.argv[1:] or SUITES for name in SUITES.get(word, [word])]
-    print(
-        "| Program | `jax.jit`, ms | jaxgraph, ms | Speedup | First call, s | Ours, s | Difference |"
-    )
+    print("| Program | `jax.jit`, ms | jaxgraph, ms | Speedup | First call, s | Ours, s | Error |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     ratios = list(map(race, names))
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")

@@ -31,15 +31,25 @@ def _scan(params: Mapping[str, Any]) -> ControlFlow:
 
     def run(bodies: Sequence[Function], operands: Sequence[Any]) -> Sequence[Any]:
         def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-            results = list(bodies[0](*carry, *xs))
-            return results[:carried], results[carried:]
+            results = list(bodies[0](*carry, *map(_from_bits, xs, operands[first_stacked:])))
+            return results[:carried], list(map(_as_bits, results[carried:]))
 
-        changing = list(operands[constants:])
+        first_stacked = constants + carried
+        xs = list(map(_as_bits, operands[first_stacked:]))
         options = {name: params[name] for name in ("length", "reverse", "unroll")}
-        carry, ys = lax.scan(step, changing[:carried], changing[carried:], **options)
-        return [*carry, *ys]
+        carry, ys = lax.scan(step, list(operands[constants:first_stacked]), xs, **options)
+        return [*carry, *map(_from_bits, ys, params["jaxpr"].out_avals[carried:])]
 
     return ControlFlow([params["jaxpr"]], [range(constants)], run)
+
+
+def _as_bits(x: Any) -> Any:
+    """On the CPU, XLA would widen all of a bf16 array to take or put one slice."""
+    return lax.bitcast_convert_type(x, jnp.int16) if x.dtype == jnp.bfloat16 else x
+
+
+def _from_bits(x: Any, like: Any) -> Any:
+    return lax.bitcast_convert_type(x, like.dtype) if like.dtype == jnp.bfloat16 else x
 
 
 def _while(params: Mapping[str, Any]) -> ControlFlow:

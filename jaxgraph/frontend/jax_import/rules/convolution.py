@@ -42,6 +42,10 @@ def _swapped(axes: Axes) -> Axes:
     return (axes[1], axes[0], *axes[2:])
 
 
+def _inverse(order: Axes) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
 def _sizes(shape: Shape, axes: Axes) -> Shape:
     return tuple(shape[axis] for axis in axes)
 
@@ -49,7 +53,7 @@ def _sizes(shape: Shape, axes: Axes) -> Shape:
 def _result(site: Site, kind: str, operands: Sequence[Tensor], order: Axes, **attrs: Any) -> Tensor:
     """The op gives the axes of the equation's result in `order`."""
     y = site.emit.op(kind, *operands, to=(site.dtype, _sizes(site.shape, order)), **attrs)
-    return site.emit.transpose(y, [order.index(axis) for axis in range(len(order))])
+    return site.emit.transpose(y, _inverse(order))
 
 
 def _window(
@@ -74,7 +78,7 @@ def convolution(site: Site, lhs: Tensor, rhs: Tensor) -> Tensor | None:
     if params["batch_group_count"] > 1 or (
         left[0] > left[1] and params["feature_group_count"] == 1
     ):
-        return None if is_spread else _weights_gradient(site, lhs, rhs)
+        return (_transposed_weights_gradient if is_spread else _weights_gradient)(site, lhs, rhs)
     source = site.sources[1]
     flips = source and source[0].primitive.name == "rev" and source[0].params["dimensions"]
     if source and flips and sorted(flips) == sorted(right[2:]) and not is_strided:
@@ -128,6 +132,38 @@ def _weights_gradient(site: Site, x: Tensor, dy: Tensor) -> Tensor:
         **window,
         **layout.attrs,
     )
+
+
+def _transposed_weights_gradient(site: Site, x: Tensor, dy: Tensor) -> Tensor | None:
+    """That of a transposed convolution: the window slides over `dy`, with its taps reversed."""
+    emit, params = site.emit, site.params
+    if max(params["rhs_dilation"]) > 1:
+        return None
+    left, right, out = map(_swapped, params["dimension_numbers"])
+    layout, groups, kernel = _layout(left), params["batch_group_count"], _sizes(site.shape, out[2:])
+    taps = zip(kernel, params["window_strides"], params["padding"], strict=True)
+    window = _window(
+        _sizes(dy.shape, right[2:]),
+        _sizes(x.shape, left[2:]),
+        kernel,
+        strides=params["lhs_dilation"],
+        dilations=params["window_strides"],
+        begin=tuple((size - 1) * dilation - low for size, dilation, (low, _) in taps),
+    )
+    order = layout.weights(range(x.rank))
+    shape = _sizes((x.shape[left[1]], dy.shape[right[1]] // groups, *kernel), order)
+    weights = emit.op(
+        "ConvolutionBackwardWeights",
+        emit.transpose(dy, layout.image(right)),
+        emit.transpose(x, layout.image(left)),
+        to=(site.dtype, shape),
+        weights_shape=shape,
+        groups=groups,
+        **window,
+        **layout.attrs,
+    )
+    weights = _with_channels_exchanged(emit, emit.transpose(weights, _inverse(order)), groups)
+    return _reversed(site, emit.transpose(weights, _inverse(out)), out[2:])
 
 
 def _data_gradient(site: Site, dy: Tensor, weights: Tensor) -> Tensor:
