@@ -27,6 +27,7 @@ from jaxgraph.kernels.cpu.target.microkernel import MicroKernel
 from jaxgraph.kernels.step import Step
 
 _MAX_TWINS = 4  # that are tried, or many products of one input would take quadratic time
+_FEW_TERMS = 32
 
 
 def gated_matmul(scope: CpuScope, op: Op) -> Iterator[Candidate]:
@@ -68,6 +69,8 @@ def _products(scope: CpuScope, ops: Sequence[Op]) -> Iterator[Candidate]:
     shape = products[0].shape
     if math.prod(shape) * products[0].left.shape[-1] < scope.costs.least_products:
         raise Declined("it is too small to repay a kernel")
+    if _is_a_few_terms(products[0]):
+        raise Declined("XLA's own loop is faster on matrices of a few elements")
     sums = [placeholder(shape, replace(VALUE, number=n)) for n in range(len(ops))]
     seeds = {each.outputs[0]: with_bias(region, each, x) for each, x in zip(ops, sums, strict=True)}
     _, result = region.result(seeds, shape)
@@ -84,6 +87,14 @@ def _products(scope: CpuScope, ops: Sequence[Op]) -> Iterator[Candidate]:
             yield from _candidates(region, split, drawback)
             drawback = drawback or "it has too few sums to share among the threads"
     yield from _candidates(region, form, drawback)
+
+
+def _is_a_few_terms(product: Product) -> bool:
+    """Whether each tile would be nearly empty, where XLA can run along the batch or the rows."""
+    (batch, rows, columns), depth = product.shape, product.left.shape[-1]
+    if batch > 1:
+        return rows * columns * depth <= _FEW_TERMS
+    return columns * depth <= _FEW_TERMS // 2 and product.left.stride(-2) == 1
 
 
 def _in_integers(scope: CpuScope, product: Product, result: Expr) -> _ProductForm | None:

@@ -16,7 +16,7 @@ from jaxgraph.kernels.cpu.summation import run_length
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
 from jaxgraph.kernels.cpu.vector.ir import Index
-from jaxgraph.kernels.cpu.vector.pointer import Pointer
+from jaxgraph.kernels.cpu.vector.pointer import LINE, Pointer
 from jaxgraph.kernels.step import Step
 
 _KC_MULTIPLE = 24  # of each loop's unrolling
@@ -124,9 +124,28 @@ class PackedInPassing:
 
         def accumulate(tile: Tile, rows: Sequence[Pointer], at: Position) -> None:
             own_panel = memory + (at.panel - panel) * stride
+            self._prefetch_share(k, panel, at)
             tile.accumulate(steps, [row + first for row in rows], own_panel)
 
         return accumulate
+
+    def _prefetch_share(self, k: KernelBuilder, first_panel: Index, at: Position) -> None:
+        """The tiles of one block draw in the next, so that packing does not wait for memory."""
+        panels, operand = self.panels, self.panels.operands[0]
+        per_line = 8 * LINE // operand.exact_type.bits
+        depth, width = self._kc * panels.microkernel.per_word, self.group * panels.operand_nr
+        along, across = (depth, width) if panels.lies_along_depth else (width, depth)
+        is_last = k.lift(at.block).equals(self.blocks - 1)
+        column = k.select(is_last, first_panel + self.group, first_panel) * panels.operand_nr
+        start = k.select(is_last, 0, at.block + 1) * depth
+        lines_along = ceil_div(along, per_line)
+        share = ceil_div(lines_along * across, self.group * at.strips)
+        number = (at.panel - first_panel) * at.strips + at.strip
+        for line in k.range(number * share, (number + 1) * share):
+            major, minor = line // lines_along, line % lines_along * per_line
+            down, deep = (major, minor) if panels.lies_along_depth else (minor, major)
+            for each in panels.operands:
+                k.prefetch(each, [at.batch, 0, column + down, start + deep])
 
 
 class InPlace:

@@ -134,8 +134,8 @@ ZEN5 = Costs(
     least_reduction=1 << 10,
     least_passes=1 << 16,
 )
-# Paired products were measured to lose there, and wider slices to overflow the sets of its L1.
-ZEN3 = replace(ZEN5, has_separate_adders=False, gradient_channels=64)
+# Paired products were measured to lose there. The constants that it shares are not fitted apart.
+ZEN3 = replace(ZEN5, has_separate_adders=False, gradient_channels=64, many_rows=200)
 UNMEASURED = ZEN3
 
 
