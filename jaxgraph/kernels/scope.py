@@ -40,11 +40,13 @@ class Scope:
         return op.id in self.op_ids and op.id not in self.taken
 
     def is_generated(self, tensor: Tensor, depth: int = 8) -> bool:
-        """Whether a few cheap ops make it from no input, as they do a number or an index."""
+        """Whether a few cheap ops make it from no input, as they do a number or a mask."""
         op = self.graph.producers.get(tensor.id)
-        if op is None or not depth or not traits_of(op).cheap:
+        if op is None or not depth:
             return False
-        return all(self.is_generated(operand, depth - 1) for operand in op.inputs)
+        on_indices = traits_of(op).elementwise and not any(t.dtype.is_float for t in op.inputs)
+        is_cheap = traits_of(op).cheap or on_indices
+        return is_cheap and all(self.is_generated(operand, depth - 1) for operand in op.inputs)
 
     def runs_at(self, op: Op) -> int:
         """The earliest position at which its operands may be read."""

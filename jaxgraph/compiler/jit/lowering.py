@@ -36,8 +36,8 @@ def lower(
     ):
         if _stays_in_this_process_on_one_device(context.module_context):
             planned = plan_body(import_jaxpr(jaxpr), 0, options, donors)
-            codes = generated_code([*planned.folded, *planned.steps])
-            if codes or options.extensions:
+            if planned.is_worthwhile or options.extensions:
+                codes = generated_code([*planned.folded, *planned.steps])
                 context.module_context.add_keepalive(lifetimes.lease(codes))
                 function = _on_jax_values(planned, jaxpr)
         return mlir.lower_fun(function)(context, *operands)

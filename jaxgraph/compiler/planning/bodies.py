@@ -9,8 +9,10 @@ from jaxgraph.compiler.planning.tracing import needed, trace
 from jaxgraph.graph import Op, Order
 from jaxgraph.kernels.orders import to_logical, to_physical
 from jaxgraph.kernels.step import Step
-from jaxgraph.ops import storage
+from jaxgraph.ops import storage, traits_of
 from jaxgraph.ops.opaque import Body, Equation, Function
+
+_LEAST_ELEMENTS = 1 << 15  # over all ops in kernels
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,14 @@ class PlannedBody:
     folded: Sequence[Step]  # these read only carried values, and the arguments that stay the same
     steps: Sequence[Step]
     orders: Mapping[int, Order]
+
+    @property
+    def is_worthwhile(self) -> bool:
+        """If not, XLA should get the function as JAX has it: it keeps small loops in one piece."""
+        ops = [op for step in self.steps if step.code for op in step.ops]
+        elements = sum(max(t.size for t in (*op.inputs, *op.outputs)) for op in ops)
+        has_product = any(traits_of(op).product for op in ops)
+        return has_product or elements >= _LEAST_ELEMENTS or any(step.inner for step in self.steps)
 
     def bind(
         self, invariants: Sequence[jax.Array], known: Mapping[int, jax.Array] | None = None

@@ -16,7 +16,7 @@ from jaxgraph.graph import Graph, Op, Order
 from jaxgraph.kernels.backends import backend_for, is_gpu
 from jaxgraph.kernels.candidate import Choice
 from jaxgraph.kernels.planner import Problem, Selection
-from jaxgraph.kernels.step import Step, generated_code
+from jaxgraph.kernels.step import Step
 from jaxgraph.ops import traits_of
 from jaxgraph.ops.opaque import Body, equation_of
 from jaxgraph.passes.folding import Folding, fold_constants
@@ -103,9 +103,8 @@ def _control_flow(ops: Sequence[Op], options: Options) -> Iterator[Step]:
             inner = replace(options, engine=engine, policy="fusion", cuts=(), place={})
             pairs = zip(equation.bodies, equation.invariants, strict=True)
             bodies = [plan_body(body, len(invariants), inner) for body, invariants in pairs]
-            step = control_flow_step(op, equation, bodies)
-            if generated_code([step]) or options.extensions:
-                yield step
+            if any(body.is_worthwhile for body in bodies) or options.extensions:
+                yield control_flow_step(op, equation, bodies)
 
 
 def _select(

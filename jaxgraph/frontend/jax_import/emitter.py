@@ -83,13 +83,13 @@ class Emitter:
             return self.constant(number, x.dtype)
         if broadcast := self.producer(x, "Broadcast"):
             x = broadcast.inputs[0]
-        source = self._unreshaped(x)
+        source = self.unreshaped(x)
         return x if source.rank else source
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         if (shape := tuple(shape)) == x.shape:
             return x
-        x = self._unreshaped(x)
+        x = self.unreshaped(x)
         if shape == x.shape:
             return x
         if (number := self.number(x)) is not None:
@@ -146,12 +146,12 @@ class Emitter:
     def _with_reduced_axes(self, operands: Sequence[Tensor], shape: Shape) -> Shape:
         """Arithmetic on a reduction's results stays at the rank that the reduction has."""
         if all(x.shape == shape for x in operands):
-            for source in map(self._unreshaped, operands):
+            for source in map(self.unreshaped, operands):
                 if source.rank > len(shape) and _without_ones(source.shape) == _without_ones(shape):
                     return source.shape
         return shape
 
-    def _unreshaped(self, x: Tensor) -> Tensor:
+    def unreshaped(self, x: Tensor) -> Tensor:
         reshape = self.producer(x, "StaticReshape")
         return reshape.inputs[0] if reshape else x
 

@@ -19,7 +19,6 @@ _SAME_MEANING = {
     "add_any": "Add",
     "ceil": "Ceil",
     "cos": "Cos",
-    "div": "Divide",
     "erf": "Erf",
     "erfc": "Erfc",
     "exp": "Exp",
@@ -57,6 +56,17 @@ def _other_than(site: Site, number: float, a: Tensor, b: Tensor) -> Tensor | Non
 @float_rule("mul")
 def multiply(site: Site, a: Tensor, b: Tensor) -> Tensor:
     return _other_than(site, 1, a, b) or site.emit.elementwise("Multiply", a, b, dtype=site.dtype)
+
+
+@float_rule("div")
+def divide(site: Site, a: Tensor, b: Tensor) -> Tensor:
+    """The sum over a window is a multiple of an AvgPool, which its division gives back."""
+    emit, source = site.emit, site.sources[0]
+    is_pooled = source and source[0].primitive.name == "reduce_window_sum" and a.shape == site.shape
+    product = emit.producer(emit.unreshaped(a), "Multiply") if is_pooled else None
+    if product and emit.number(product.inputs[1]) == emit.number(b):
+        return emit.reshape(product.inputs[0], site.shape)
+    return emit.elementwise("Divide", a, b, dtype=site.dtype)
 
 
 @float_rule("max")

@@ -1,13 +1,17 @@
 """Maxima and sums over windows, and the gradient of the maxima."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+from jax.extend import core
+
 from jaxgraph.frontend.jax_import.rules.registry import Site, float_rule
-from jaxgraph.graph import Shape, Tensor
+from jaxgraph.graph import DType, Shape, Tensor
 
 _MOST_SUMMED_TAPS = 64  # a longer window is mostly a running sum, for which XLA has a better way
+_FEWEST_CHANNELS = 8  # that fill the lanes of a depthwise kernel
 
 
 @dataclass(frozen=True)
@@ -72,12 +76,51 @@ def max_pool_gradient(site: Site, dy: Tensor, x: Tensor) -> Tensor | None:
 
 
 @float_rule("reduce_window_sum")
-def sum_pool(site: Site, x: Tensor) -> Tensor | None:
-    """A depthwise convolution with ones. An AvgPool would divide, and so round, once too often."""
-    if not (pool := _pool(site, x)) or math.prod(pool.kernel) > _MOST_SUMMED_TAPS:
+def sum_pool_gradient(site: Site, spread: Tensor) -> Tensor | None:
+    """JAX spreads the gradient out with zeros, and sums windows of that."""
+    emit, source, pool = site.emit, site.sources[0], _pool(site, spread)
+    if not (pool and source and source[0].primitive.name == "pad"):
         return None
-    image = site.emit.reshape(x, pool.image(x.shape))
+    (dy, filling), config = source[1], source[0].params["padding_config"]
+    begin = [
+        size - 1 - low for size, (low, _, _) in zip(pool.kernel, config[pool.space], strict=True)
+    ]
+    end = [
+        size - 1 - high for size, (_, high, _) in zip(pool.kernel, config[pool.space], strict=True)
+    ]
+    strides = [gap + 1 for _, _, gap in config[pool.space]]
+    others = (*config[: pool.space.start], *config[pool.space.stop :])
+    is_plain = set(site.params["window_strides"]) == {1} and not np.any(site.params["padding"])
+    if not is_plain or np.any(others) or emit.number(filling) != 0 or max(strides) == 1:
+        return None
+    if not dy.size or min(begin) < 0 or any(e <= -s for e, s in zip(end, strides, strict=True)):
+        return None
+    end = [max(pad, 0) for pad in end]  # the last rows may lie under no window
+    pool = replace(
+        pool, attrs=pool.attrs | {"strides": strides, "pads_begin": begin, "pads_end": end}
+    )
+    attrs = {"kernel": pool.kernel, "exclude_pad": False, "src_shape": pool.image(site.shape)}
+    shares = _apply(site, pool, "AvgPoolBackward", emit.reshape(dy, pool.image(dy.shape)), **attrs)
+    return emit.elementwise("Multiply", shares, emit.constant(math.prod(pool.kernel), site.dtype))
+
+
+@float_rule("reduce_window_sum")
+def sum_pool(site: Site, x: Tensor) -> Tensor | None:
+    """An AvgPool where its division loses nothing, and else a depthwise convolution with ones."""
+    if not (pool := _pool(site, x)):
+        return None
+    emit, taps = site.emit, math.prod(pool.kernel)
+    image = emit.reshape(x, pool.image(x.shape))
+    if (taps.bit_count() == 1 and x.dtype != DType.f16) or _is_divided_by(site.reader, taps):
+        means = _apply(site, pool, "AvgPool", image, kernel=pool.kernel, exclude_pad=False)
+        return emit.elementwise("Multiply", means, emit.constant(taps, x.dtype))
     channels = image.shape[1 if pool.channels_first else -1]
-    ones = site.emit.constant(1, x.dtype, (*pool.kernel, 1, channels))
-    dilations = [1] * len(pool.kernel)
+    if taps > _MOST_SUMMED_TAPS or channels < _FEWEST_CHANNELS:
+        return None
+    ones, dilations = emit.constant(1, x.dtype, (*pool.kernel, 1, channels)), [1] * len(pool.kernel)
     return _apply(site, pool, "Convolution", image, ones, dilations=dilations, groups=channels)
+
+
+def _is_divided_by(reader: Any, number: int) -> bool:
+    divisor = reader.invars[1] if reader and reader.primitive.name == "div" else None
+    return isinstance(divisor, core.Literal) and np.array_equal(divisor.val, number)

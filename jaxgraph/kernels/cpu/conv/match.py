@@ -19,13 +19,13 @@ from jaxgraph.kernels.cpu.expr.affine import Affine
 from jaxgraph.kernels.cpu.expr.nodes import Expr, literal, placeholder
 from jaxgraph.kernels.cpu.gemm.epilogue import Epilogue
 from jaxgraph.kernels.cpu.gemm.int8 import IN_FLOATS, int8_correction, int8_operands, int8_sum
-from jaxgraph.kernels.cpu.gemm.lhs import Runs, choose_mc
+from jaxgraph.kernels.cpu.gemm.lhs import choose_mc
 from jaxgraph.kernels.cpu.gemm.method import FORCED, Method, matrix_method
 from jaxgraph.kernels.cpu.gemm.nest import multiply
 from jaxgraph.kernels.cpu.gemm.paired import paired_method
 from jaxgraph.kernels.cpu.gemm.panels import Panels
 from jaxgraph.kernels.cpu.gemm.product import float_microkernel
-from jaxgraph.kernels.cpu.gemm.rhs import Packed
+from jaxgraph.kernels.cpu.gemm.rhs import Packed, matrix_rhs
 from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, Image, sliced
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.region import Region
@@ -185,7 +185,7 @@ def _methods(
     panels = Panels.for_rows([layer.weights], form.microkernel, scope.target.lanes, image.rows)
     name = ("1x1" if image.is_pointwise else "conv") + form.microkernel.suffix
     if image.is_pointwise and image.pixels.stride(-1) == 1:
-        left, rhs = image.as_matrix(), partial(Packed, scope, layer.op, panels, Runs(panels.steps))
+        left, rhs = image.as_matrix(), partial(matrix_rhs, scope, layer.op, panels, image.rows)
         paired = paired_method(scope, layer.op, left, panels)
         return matrix_method(scope, name, left, panels, rhs), paired and replace(
             paired, name="1x1" + paired.name

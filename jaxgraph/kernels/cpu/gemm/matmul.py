@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from jaxgraph.graph import DType, Op
 from jaxgraph.kernels.candidate import Candidate, Declined, Unrelated
@@ -15,12 +16,11 @@ from jaxgraph.kernels.cpu.expr.nodes import VALUE, Expr, placeholder
 from jaxgraph.kernels.cpu.gemm.compressed import Compressed, compressed_panels, group_size
 from jaxgraph.kernels.cpu.gemm.epilogue import Epilogue
 from jaxgraph.kernels.cpu.gemm.int8 import IN_FLOATS, int8_correction, int8_operands, int8_sum
-from jaxgraph.kernels.cpu.gemm.lhs import Runs
 from jaxgraph.kernels.cpu.gemm.method import FORCED, Method, matrix_method
 from jaxgraph.kernels.cpu.gemm.paired import paired_method
 from jaxgraph.kernels.cpu.gemm.panels import Panels
 from jaxgraph.kernels.cpu.gemm.product import Product, float_microkernel, with_bias
-from jaxgraph.kernels.cpu.gemm.rhs import Packed, Rhs, variable_rhs
+from jaxgraph.kernels.cpu.gemm.rhs import matrix_rhs
 from jaxgraph.kernels.cpu.region import Region
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.target.microkernel import MicroKernel
@@ -183,13 +183,7 @@ def _candidates(region: Region, form: _ProductForm, drawback: str = "") -> Itera
     if paired := paired_method(scope, op, left, panels):
         yield candidate(paired, drawback)
         drawback = drawback or (FORCED if scope.winograd == "always" else "")
-    packs_ahead = is_constant or form.microkernel.is_integer or rows > scope.costs.many_rows
-
-    def rhs() -> Rhs:
-        if packs_ahead:
-            return Packed(scope, op, panels, Runs(panels.steps))
-        return variable_rhs(target, panels, rows)
-
+    rhs = partial(matrix_rhs, scope, op, panels, rows)
     yield candidate(matrix_method(scope, form.microkernel.suffix, left, panels, rhs), drawback)
 
 

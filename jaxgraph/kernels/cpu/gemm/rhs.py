@@ -177,8 +177,12 @@ class InPlace:
         return accumulate
 
 
-def variable_rhs(target: Target, panels: Panels, rows: int) -> Rhs:
-    """A narrower tile that holds all rows is worth it where the operand comes from memory."""
+def matrix_rhs(scope: CpuScope, anchor: Op, panels: Panels, rows: int) -> Rhs:
+    """The way that suits a product with so many rows."""
+    target, is_constant = scope.target, all(map(scope.is_constant, panels.operands))
+    if is_constant or panels.microkernel.is_integer or rows > scope.costs.many_rows:
+        return Packed(scope, anchor, panels, Runs(panels.steps))
+    # A narrower tile that holds all rows is worth it where the operand comes from memory.
     shapes, operands = panels.microkernel.shapes, len(panels.operands)
     tall = [shape for shape in shapes if shape.mr == rows and shape.vectors % operands == 0]
     if rows > panels.tile.mr and tall and panels.nbytes > target.budgets.read_from_memory:
