@@ -1,6 +1,9 @@
 """Spelt-out softmax, norms and activations become single ops, and give what they gave before."""
 
+import os
+import random
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 
 import jax
@@ -11,6 +14,7 @@ from spellings import SPELLINGS, by_deviation
 
 import jaxgraph
 from jaxgraph import reference
+from jaxgraph.graph.logarithms import with_direct_logarithms
 from jaxgraph.ops import OPS, traits_of
 from jaxgraph.passes.context import Context
 from jaxgraph.passes.pipeline import optimize
@@ -125,6 +129,34 @@ def test_bf16_is_raised_and_is_as_near_to_f32_as_before(name):
         assert errors[1] <= max(errors[0], 2**-8 * np.linalg.norm(want))
 
 
+_MISTAKES = {"Add": "Subtract", "Subtract": "Add", "Divide": "Multiply"}
+
+
+def with_a_mistake(graph, rng):
+    """One op has another kind, another number or another operand."""
+    position = rng.choice([n for n, op in enumerate(graph.ops) if op.outputs[0].dtype.is_float])
+    op = graph.ops[position]
+    if op.kind == "Constant":
+        op = replace(op, attrs={**op.attrs, "value": repr(float(op.attrs["value"]) * 1.01 + 1e-3)})
+    elif op.kind == "Divide" or (op.kind in _MISTAKES and rng.random() < 0.5):
+        # Another divisor could blow up a sum that is all rounding.
+        op = replace(op, kind=_MISTAKES[op.kind])
+    else:
+        earlier = [*graph.inputs, *(each.outputs[0] for each in graph.ops[:position])]
+        which, inputs = rng.randrange(len(op.inputs)), list(op.inputs)
+        inputs[which] = rng.choice([t for t in earlier if t.type == inputs[which].type])
+        op = replace(op, inputs=tuple(inputs))
+    return replace(graph, ops=(*graph.ops[:position], op, *graph.ops[position + 1 :]))
+
+
+@pytest.mark.parametrize("name", [name for name, each in SPELLINGS.items() if each.kind])
+def test_a_form_with_one_op_changed_keeps_its_own_values(name):
+    (_, args, graph, _), rng = traced(name), random.Random(name)
+    for _ in range(3 * int(os.environ.get("JAXGRAPH_TEST_SCALE", "1"))):
+        changed = with_direct_logarithms(with_a_mistake(graph, rng))
+        assert_same(evaluated(optimize(changed, Context()), args), evaluated(changed, args), 1e-4)
+
+
 def test_a_rounding_that_shows_in_the_result_stays():
     def rounded_then_scaled(x, gamma):
         return jax.nn.standardize(x).astype(jnp.bfloat16) * gamma
@@ -180,6 +212,17 @@ def test_every_norm_along_a_residual_stream_is_raised(name):
     assert kinds(after)[GRADIENTS[spelling.kind]] == 5
     assert not INNER & kinds(after).keys()
     assert_same(evaluated(after, (dy, *args)), evaluated(graph, (dy, *args)))
+
+
+def test_one_softmax_may_have_two_backward_passes():
+    def function(x, first, second):
+        _, pull_back = jax.vjp(jax.nn.softmax, x)
+        return pull_back(first)[0] + pull_back(second)[0]
+
+    args = tuple(np.random.default_rng(0).normal(size=(3, 6, 5)).astype(np.float32))
+    graph = raised(function, *args)
+    assert kinds(graph)["SoftMaxBackward"] == 2
+    assert_same(evaluated(graph, args), [function(*args)])
 
 
 def test_a_softmax_whose_exponentials_are_needed_stays_as_written():

@@ -116,6 +116,11 @@ class Draft:
         **attrs: Any,
     ) -> list[Tensor]:
         """A raised op, which takes the place of the ops of `probe` that lead to its results."""
+        # A sum of two gradients holds each of them, with the other as its rest.
+        results = [
+            replace(result, holders=[v for v in result.holders if v.tensor.id not in self._filled])
+            for result in results
+        ]
         raising, outputs = self._raising, [self._output(result) for result in results]
         producers = raising.graph.producers
         replaced = [producers[v.tensor.id] for result in results for v in result.holders]

@@ -55,7 +55,7 @@ class Wanted:
         # A rounding on the way is a part of the value, unless the result is as coarse itself.
         if value.dims != self.dims or value.tensor.dtype.bits > value.bits:
             return False
-        got, want = (x.reshape(len(x), -1) for x in (value.array, self.array))
+        got, want = (x.reshape(len(x), -1) for x in np.broadcast_arrays(value.array, self.array))
         finite = np.isfinite(want)
         if (np.isfinite(got) != finite).any():
             return False
