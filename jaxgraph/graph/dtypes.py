@@ -20,7 +20,7 @@ class DType(StrEnum):
     s4 = "s4"
     u4 = "u4"
     boolean = "boolean"
-    # No file holds these, and only XLA computes on them.
+    # No file holds these, and only opaque ops compute on them.
     f64 = "f64"
     c64 = "c64"
     c128 = "c128"

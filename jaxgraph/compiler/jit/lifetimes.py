@@ -9,7 +9,7 @@ import re
 import threading
 import weakref
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax
@@ -46,5 +46,9 @@ def _sweep() -> None:
     _in_use.update([_retired.popleft() for _ in range(len(_retired) // 2)])
     executables = jax.extend.backend.get_backend("cpu").live_executables()
     texts = (module.to_string() for each in executables for module in each.hlo_modules())
-    named = {int(key) for text in texts for key in re.findall(r"key = (\d+)", text)}
+    named = named_keys(texts)
     _in_use.difference_update([code for code in _in_use if code.key not in named])
+
+
+def named_keys(hlo_texts: Iterable[str]) -> set[int]:
+    return {int(key) for text in hlo_texts for key in re.findall(r"key = (\d+)", text)}

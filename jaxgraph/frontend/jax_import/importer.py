@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxgraph.frontend.jax_import import locations, opaque, values
+from jaxgraph.frontend.jax_import import locations, opaque, random_bits, values
 from jaxgraph.frontend.jax_import.control_flow import control_flow, stays_apart
 from jaxgraph.frontend.jax_import.emitter import Emitter
 from jaxgraph.frontend.jax_import.rules import RULES, Site
@@ -135,7 +135,7 @@ class _Importer:
             bodies = [_Importer(self._locate).body(jaxpr, (), place) for jaxpr in flow.jaxprs]
             code = opaque.with_bodies(equation, flow, bodies)
         else:
-            code = opaque.equation_for(equation)
+            code = random_bits.unrolled(equation, opaque.equation_for(equation))
         if equation.effects:
             operands = [*operands, *self._last_effect]
             code = replace(code, shapes=tuple(t.shape for t in operands))

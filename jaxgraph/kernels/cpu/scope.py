@@ -70,5 +70,5 @@ def rounded_to_8_bits(value: Expr, tensor: Tensor) -> Expr:
 def _require_elements(tensor: Tensor) -> None:
     if not tensor.size:
         raise Declined(f"tensor {tensor.id} is empty")
-    if tensor.dtype.is_foreign:
+    if tensor.dtype.is_foreign and tensor.dtype is not DType.u32:
         raise Declined(f"the type {tensor.dtype} has no vector form")

@@ -26,7 +26,7 @@ from jaxgraph.kernels.cpu.expr.view import View
 from jaxgraph.ops import numerics
 from jaxgraph.ops.jaxprs import evaluate, inner_jaxpr, is_call
 
-_DTYPES = {dtype.numpy: dtype for dtype in FILE_TYPES if dtype != DType.s64}
+_DTYPES = {dtype.numpy: dtype for dtype in (*FILE_TYPES, DType.u32) if dtype != DType.s64}
 _IDENTITIES = {"copy", "copy_p", "stop_gradient", "optimization_barrier"}
 # These functions are written around XLA's rewrites, which generated code does not have.
 _PLAIN_FORMS: Mapping[str, Callable[..., Expr]] = {
@@ -83,8 +83,6 @@ def converted(x: Expr, dtype: DType) -> Expr:
 
 
 def _kind(dtype: np.dtype[Any]) -> Kind:
-    if dtype == np.uint32:
-        return "uint"
     if dtype not in _DTYPES:
         raise Declined(f"the type {dtype} has no vector form")
     return kind_of(_DTYPES[dtype])

@@ -239,6 +239,8 @@ def node(
 
 
 def kind_of(dtype: DType) -> Kind:
+    if dtype is DType.u32:
+        return "uint"
     return "float" if dtype.is_float else "int" if dtype.is_integer else "bool"
 
 
