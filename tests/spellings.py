@@ -134,9 +134,14 @@ def unshifted(x):
     return jnp.exp(x) / jnp.exp(x).sum(-1, keepdims=True)
 
 
-def softmax_plus(x, more):
+def softmax_plus(x, above, below):
     e = jnp.exp(x - x.max(-1, keepdims=True))
-    return e / (e.sum(-1, keepdims=True) + more)
+    return (e + above) / (e.sum(-1, keepdims=True) + below)
+
+
+def less_absolute_mean(x):
+    mean = x.mean((0, 1, 2))
+    return (x - jnp.abs(mean)) * lax.rsqrt((x * x).mean((0, 1, 2)) - mean**2 + 1e-5)
 
 
 def divided(x, by):
@@ -220,12 +225,17 @@ SPELLINGS = {
     "gelu-tanh": Spelling("GELU", jax.nn.gelu),
     "gelu-erfc": Spelling("GELU", lambda x: jax.nn.gelu(x, approximate=False)),
     "gelu-erf": Spelling("GELU", lambda x: x * (lax.erf(x / math.sqrt(2)) + 1) / 2),
+    "gelu-sigmoid": Spelling(
+        "GELU", lambda x: x * jax.nn.sigmoid(1.5957691 * (x + 0.044715 * x**3))
+    ),
     "gelu-gpt2": Spelling("GELU", gelu_like_gpt2),
     "gelu-gated": Spelling("GELU", lambda x, w: jax.nn.gelu(x) * w, ROWS, (ROWS,)),
     "gelu-residual": Spelling("GELU", lambda x: x + jax.nn.gelu(x)),
     # These only look alike.
     "unshifted-softmax": Spelling(None, unshifted),
-    "softmax-plus-a-little": Spelling(None, lambda x: softmax_plus(x, 1e-4)),
+    "softmax-plus-a-little": Spelling(None, lambda x: softmax_plus(x, 0, 1e-4)),
+    "softmax-never-zero": Spelling(None, lambda x: softmax_plus(x, 1e-12, 0)),
+    "absolute-mean": Spelling(None, less_absolute_mean, IMAGES),
     "unbiased-variance": Spelling(
         None, lambda *a: by_deviation(*a, ddof=1), (2, 4096), ((4096,),) * 2
     ),

@@ -80,10 +80,7 @@ class Draft:
         for op in self._raising.graph.consumers.get(tensor.id, ()):
             result = op.outputs[0]
             is_taken = op.id in self._raising.replacements or op.id in self._replacements
-            is_same = op.kind == "StaticReshape" and (result.shape, result.dtype) == (
-                shape,
-                tensor.dtype,
-            )
+            is_same = op.kind == "StaticReshape" and _has_type(result, tensor.dtype, shape)
             if is_same and not is_taken and result.id not in self._raising.barriers:
                 return result
         return self._reshape(tensor, self._raising.new_tensor(tensor.dtype, shape))
@@ -155,10 +152,7 @@ class Draft:
         tensors = [holder.tensor for holder in result.holders]
         dtype = result.dtype or max((t.dtype for t in tensors), key=_bits, default=DType.f32)
         for holder in result.holders:
-            if not holder.rest and (holder.tensor.dtype, holder.tensor.shape) == (
-                dtype,
-                result.shape,
-            ):
+            if not holder.rest and _has_type(holder.tensor, dtype, result.shape):
                 return holder.tensor
         return self._raising.new_tensor(dtype, result.shape)
 
@@ -193,6 +187,10 @@ class Draft:
                 waiting += filter(None, map(raising.producer, op.inputs))
         ops.sort(key=lambda op: raising.positions[op.id])
         return passed_on([replaced[0], *ops], raising.name)
+
+
+def _has_type(tensor: Tensor, dtype: DType, shape: Shape) -> bool:
+    return tensor.dtype == dtype and tensor.shape == shape
 
 
 def _bits(dtype: DType) -> int:

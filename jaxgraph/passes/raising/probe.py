@@ -50,6 +50,7 @@ class Wanted:
     array: Array
     dims: Dims
     is_gradient: bool = False
+    is_relative: bool = False  # whether small values count as much as large ones
 
     def is_in(self, value: Value) -> bool:
         # A rounding on the way is a part of the value, unless the result is as coarse itself.
@@ -59,8 +60,10 @@ class Wanted:
         finite = np.isfinite(want)
         if (np.isfinite(got) != finite).any():
             return False
-        largest = np.where(finite, np.abs(want), 0).max(1, keepdims=True)
-        close = np.abs(got - want) <= _TOLERANCE * largest + _NOISE * self.is_gradient
+        sizes = np.where(finite, np.abs(want), 0)
+        sizes = sizes if self.is_relative else sizes.max(1, keepdims=True)
+        noise = _NOISE if self.is_gradient else np.finfo(np.float64).tiny
+        close = np.abs(got - want) <= _TOLERANCE * sizes + noise
         same = (got == want) | (np.isnan(got) & np.isnan(want))
         if self.is_gradient:
             same |= samples.INFINITE_TERMS[:, None]
@@ -172,12 +175,14 @@ class Probe:
         result, context = op.outputs[0], self.around.context
         if op.kind not in self.kinds or result.dtype not in (*FLOATS, DType.boolean):
             return None
+        if op.kind in _COPIES and result.dtype is DType.boolean and op.inputs[0].dtype.is_float:
+            return None  # this is a comparison
         if context.engine_of(op) != context.engine_of(self.anchor):
             return None
         is_sum = terms is not None and op.kind == "Add"
         others = tuple(t for t in op.inputs if is_sum and t.id not in (terms or ()))
         variables = [t for t in self.around.variables(op) if t not in others]
-        if any(t.id not in values for t in variables):
+        if not variables or any(t.id not in values for t in variables):
             return None
         known = [values[t.id] for t in variables]
         rest = (*(term for value in known for term in value.rest), *others)
@@ -190,8 +195,6 @@ class Probe:
 
         if op.kind in _REDUCTIONS:
             array = self._reduced(op, known[0], dims)
-        elif op.kind in _COPIES and result.dtype.bits < 16 and op.inputs[0].dtype.is_float:
-            return None
         elif others or op.kind in _COPIES:
             array = known[0].array
         else:

@@ -12,7 +12,8 @@ from jaxgraph.passes.raising.frames import Dims, Frame
 from jaxgraph.reference import Array
 
 # From far below any epsilon to far above any bound, so that each of them shows.
-_SCALES = (0.0, 1e-9, 1e-6, 1e-3, 0.3, 1.0, 2.0, 4.0, 30.0, 1e3, 1e6, 1e12)
+# The signs give means on both sides of 0.
+_SCALES = (0.0, 1e-9, -1e-6, 1e-3, -0.3, 1.0, -2.0, 4.0, -30.0, 1e3, -1e6, 1e12)
 _ROW = np.array([0.9, -1.3, 0.25, 1.7, -0.55])  # well spread, so that no variance cancels
 _LOWEST = float(np.finfo(np.float32).min)
 

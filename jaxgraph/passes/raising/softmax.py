@@ -30,7 +30,7 @@ class _Logits:
             return Wanted(shift + np.log(total), frame.kept)
         if kind == "LogSoftmax":
             return Wanted(self.x.array - shift - np.log(total), frame.dims)
-        return Wanted(np.exp(self.x.array - shift) / total, frame.dims)
+        return Wanted(np.exp(self.x.array - shift) / total, frame.dims, is_relative=True)
 
     def gradient(self, kind: str, dy: Array) -> Array:
         shift, total = self._shift_and_total(kind)
@@ -120,7 +120,7 @@ def _raise(raising: Raising, logits: _Logits, shape: Shape, axis: int) -> bool:
 
 
 def _factors(draft: Draft, x: Tensor, dy: Tensor, shift: Tensor, total: Tensor) -> list[Tensor]:
-    """Those of LogSumExp's gradient. To take the exponentials again is faster than to store them."""
+    """Those of LogSumExp's gradient. It takes the exponentials again, so none are stored."""
     weights = draft.elementwise("Exp", draft.elementwise("Subtract", x, shift))
     return [weights, draft.elementwise("Divide", dy, total)]
 
