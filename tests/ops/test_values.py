@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import jaxgraph
 from jaxgraph import compiler
 from jaxgraph.frontend import Builder
 from jaxgraph.graph import DType
@@ -147,3 +148,13 @@ def test_a_window_with_nan_gets_no_gradient_and_one_of_minus_inf_gets_it_first()
     x = f32([1, np.nan, -np.inf, -np.inf, 2, 3]).reshape(1, 6, 1)
     dx = apply("MaxPoolBackward", x, f32([[[5], [6], [7]]]), kernel=[2], strides=[2])
     assert_array_equal(dx.ravel(), [0, 0, 6, 0, 0, 7])
+
+
+@pytest.mark.parametrize("index", [97, 2**31, 2**32, -(2**32) + 1, -(2**31) - 1])
+def test_a_stray_index_into_a_dynamic_slice_is_clipped_to_that(index):
+    b = jaxgraph.Builder()
+    x, start, i = b.input("x", [4, 17]), b.input("start", [], "s32"), b.input("i", [], "s64")
+    graph = b.build(b.op("DynamicSlice", x, start, axes=[1], sizes=[3])[:, i])
+    data = np.arange(68, dtype="f4").reshape(4, 17)
+    (y,) = jaxgraph.compile(graph)({x: data, start: 9, i: index}).values()
+    np.testing.assert_array_equal(y, data[:, 11 if index > 0 else 9])

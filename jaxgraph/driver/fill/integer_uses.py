@@ -19,6 +19,7 @@ _KEEP_FIRST = {
     *("convert_element_type", "round", "floor", "stop_gradient", "copy", "optimization_barrier"),
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "tile", "pad", "sort"),
     *("slice", "split", "unstack", "dynamic_slice", "gather", "reduce_max", "reduce_min", "abs"),
+    "bitcast_convert_type",  # of an s64's words
 }
 _CHOICES = {"select_n", "clamp", "min", "max"}
 _ORDERINGS = {"lt", "le", "gt", "ge"}

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxgraph.graph import DType, GraphError, Op, Shape
 from jaxgraph.ops.attributes import expect_broadcast, resolve_axis
-from jaxgraph.ops.indexing.indices import INDEX_TYPES, as_s32
+from jaxgraph.ops.indexing.indices import INDEX_TYPES, as_s32, clipped
 from jaxgraph.ops.numerics import narrow, select, widen
 from jaxgraph.ops.registry import VALUES, op
 from jaxgraph.ops.sizes import wants_the_same
@@ -62,12 +62,13 @@ class Indexing:
         indexed, batch = tuple(range(axis, axis + len(self.indexed))), tuple(range(len(self.batch)))
         return windows, indexed, indexed, batch, batch
 
-    def vectors(self, indices: Sequence[Array], from_end: bool) -> Array:
+    def vectors(self, indices: Sequence[Array], from_end: bool, mode: str) -> Array:
         """The indices side by side, along a new last axis."""
         columns = []
         for index, size in zip(indices, self.indexed, strict=True):
             index = as_s32(index)
             index = select(index < 0, index + size, index) if from_end else index
+            index = clipped(index, size - 1) if mode == "clip" else index
             columns.append(jnp.broadcast_to(index[..., None], (*self.batch, *self.picks, 1)))
         return lax.concatenate(columns, columns[0].ndim - 1)
 
@@ -111,7 +112,7 @@ def gather(
     )
     return lax.gather(
         x,
-        shapes.vectors(indices, from_end),
+        shapes.vectors(indices, from_end, mode),
         lax.GatherDimensionNumbers(*shapes.dimension_numbers),
         sizes,
         mode="clip" if mode == "clip" else "fill",
@@ -160,18 +161,16 @@ def scatter(
     if reduction == "add" and dtype.is_float:
         x, dtype = widen(x), DType.f32
     updates = jnp.broadcast_to(narrow(updates, dtype), shapes.gathered)
-    vectors = shapes.vectors(indices, from_end)
+    vectors = shapes.vectors(indices, from_end, mode)
     if math.prod(shapes.picks) == 1 and len(shapes.batch) == x.ndim - 1 > 0:
-        return _one_to_a_row(x, updates, vectors, reduction == "add", mode == "clip")
+        return _one_to_a_row(x, updates, vectors, reduction == "add")
     numbers = lax.ScatterDimensionNumbers(*shapes.dimension_numbers)
     combine = lax.scatter_add if reduction == "add" else lax.scatter
     return combine(x, vectors, updates, numbers, mode=mode)
 
 
-def _one_to_a_row(x: Array, updates: Array, index: Array, adds: bool, clips: bool) -> Array:
+def _one_to_a_row(x: Array, updates: Array, index: Array, adds: bool) -> Array:
     """As in the gradient of a cross-entropy. This form is elementwise, so it fuses."""
     updates, index = (each.reshape(*x.shape[:-1], 1) for each in (updates, index))
-    if clips:
-        index = lax.clamp(np.int32(0), index, np.int32(x.shape[-1] - 1))
     is_picked = lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1) == index
     return select(is_picked, x + updates if adds else updates, x)

@@ -19,9 +19,13 @@ def as_s32(index: Array) -> Array:
         return lax.convert_element_type(index, np.int32)
     words = lax.bitcast_convert_type(index, np.int32)
     low, high = (lax.index_in_dim(words, n, -1, keepdims=False) for n in (0, 1))
-    limits = np.iinfo(np.int32)
-    beyond = select(high < 0, lax.full_like(low, limits.min), limits.max)
-    return select(high == -lax.convert_element_type(low < 0, np.int32), low, beyond)
+    limits, sign = np.iinfo(np.int32), -lax.convert_element_type(low < 0, np.int32)
+    return select(high > sign, limits.max, select(high < sign, limits.min, low))
+
+
+def clipped(index: Array, largest: int) -> Array:
+    """XLA would clip it too, but forgets to when it merges a slice into a slice."""
+    return lax.clamp(np.int32(0), index, np.int32(largest))
 
 
 def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:

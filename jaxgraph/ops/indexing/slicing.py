@@ -1,6 +1,7 @@
 """Ops that cut a box out of a tensor, or put a tensor into a larger box."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,13 @@ from jax import Array, lax
 
 from jaxgraph.graph import GraphError, Op, Order, Tensor
 from jaxgraph.ops.attributes import Ints, resolve_axis
-from jaxgraph.ops.indexing.indices import INDEX_TYPES, as_s32, distinct_axes, expect_entries
+from jaxgraph.ops.indexing.indices import (
+    INDEX_TYPES,
+    as_s32,
+    clipped,
+    distinct_axes,
+    expect_entries,
+)
 from jaxgraph.ops.movement import MOVES, check_one_type
 from jaxgraph.ops.numerics import narrow
 from jaxgraph.ops.registry import ANY, VALUES, op
@@ -84,14 +91,16 @@ def pad(
     return lax.pad(x, filler.reshape(()), list(zip(pads_begin, pads_end, between, strict=True)))
 
 
-def _corner(x: Array, starts: tuple[Array, ...], axes: list[int], node: Op) -> list[Array]:
+def _corner(
+    x: Array, box: Sequence[int], starts: tuple[Array, ...], axes: list[int], node: Op
+) -> list[Array]:
     """Where a box starts along every axis. `starts` are the last inputs of `node`."""
     expect_entries(len(axes), starts=starts)
     corner = [lax.full((), 0, np.int32)] * x.ndim
     for axis, start, tensor in zip(axes, starts, node.inputs[-len(starts) :], strict=True):
         if tensor.size != 1:
             raise GraphError(f"a start must be one number, but has shape {list(tensor.shape)}")
-        corner[axis] = as_s32(start).reshape(())
+        corner[axis] = clipped(as_s32(start).reshape(()), x.shape[axis] - box[axis])
     return corner
 
 
@@ -110,7 +119,7 @@ def dynamic_slice(x: Array, *starts: Array, axes: Ints, sizes: Ints, node: Op) -
     shape = [wanted.get(axis, size) for axis, size in enumerate(x.shape)]
     if not all(0 <= size <= whole for size, whole in zip(shape, x.shape, strict=True)):
         raise GraphError(f"a slice of shape {shape} does not fit into {list(x.shape)}")
-    corner = _corner(x, starts, resolved, node)
+    corner = _corner(x, shape, starts, resolved, node)
     return lax.dynamic_slice(x, corner, shape, allow_negative_indices=False)
 
 
@@ -125,6 +134,6 @@ def dynamic_update_slice(x: Array, update: Array, *starts: Array, axes: Ints, no
     """`x` with `update` in the place that DynamicSlice would read."""
     if update.ndim != x.ndim or any(np.greater(update.shape, x.shape)):
         raise GraphError(f"an update of shape {list(update.shape)} does not fit {list(x.shape)}")
-    corner = _corner(x, starts, distinct_axes(axes, x.ndim), node)
+    corner = _corner(x, update.shape, starts, distinct_axes(axes, x.ndim), node)
     update = narrow(update, node.inputs[0].dtype)
     return lax.dynamic_update_slice(x, update, corner, allow_negative_indices=False)

@@ -149,3 +149,13 @@ def test_each_sequence_has_a_start_and_an_end_of_its_own():
     assert seen.any(-1).all()
     assert not seen[:, [0, -1]].any()
     assert len({row.tobytes() for row in seen}) == 3
+
+
+@pytest.mark.parametrize("dtype", ["s32", "s64"])
+@pytest.mark.parametrize("mode", ["clip", "fill"])
+def test_the_indices_of_a_gather_reach_each_position_and_no_other(dtype, mode):
+    b = Builder()
+    rows, columns = b.input("rows", [64], dtype), b.input("columns", [64], dtype)
+    b.op("Gather", b.input("w", [8, 20, 6]), rows, columns, mode=mode)
+    inputs = jaxgraph.sample_inputs(b.build())
+    assert (set(inputs[rows.id]), set(inputs[columns.id])) == (set(range(8)), set(range(20)))

@@ -38,10 +38,9 @@ def scatter_add(scope: CpuScope, op: Op) -> Iterator[Candidate]:
     first = scope.store(start, output)
     if first.place.stride(-1) != 1 or terms.reshape(-1, width).stride(-1, lanes) not in (0, 1):
         raise Declined("its rows are not contiguous")
-    traced = jax.make_jaxpr(lambda index: shapes.vectors([index], op.attrs["from_end"]))
+    from_end, mode = op.attrs["from_end"], op.attrs["mode"]
+    traced = jax.make_jaxpr(lambda index: shapes.vectors([index], from_end, mode))
     (picks,) = interpret(traced(storage.spec(indices[0])), [region.read(indices[0])])
-    if op.attrs["mode"] == "clip":
-        picks = picks.apply("max", 0).apply("min", rows - 1)
     operands = first, terms.reshape(-1, count, width), picks.reshape(-1, count)
 
     def emit() -> list[Step]:
