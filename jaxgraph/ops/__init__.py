@@ -1,13 +1,12 @@
 """Each op once in JAX, by family. Importing a family registers its kinds."""
 
 from jaxgraph.ops import (  # noqa: F401
-    binary,
     constants,
     convolution,
     dropout,
+    elementwise,
     indexing,
     interpolate,
-    logic,
     matmul,
     movement,
     norm,
@@ -15,7 +14,6 @@ from jaxgraph.ops import (  # noqa: F401
     quantize,
     reduction,
     softmax,
-    unary,
 )
 from jaxgraph.ops.registry import (
     OPS,

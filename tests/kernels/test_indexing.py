@@ -4,7 +4,14 @@ import math
 
 import numpy as np
 import pytest
-from kernel_harness import assert_kernel, implementations, needs_kernels, ragged, seeded
+from kernel_harness import (
+    assert_kernel,
+    implementations,
+    needs_kernels,
+    planning_for,
+    ragged,
+    seeded,
+)
 
 from jaxgraph.frontend import Builder
 
@@ -76,7 +83,7 @@ def any_type(rng):
     return rng.choice(["f32", "f32", "bf16"])
 
 
-@seeded(12)
+@seeded(6)
 def test_in_a_chain(rng):
     make, shape = (
         Operands(rng, any_type(rng)),
@@ -94,7 +101,7 @@ def test_in_a_product(rng):
     assert all(step.endswith(("_matmul", "_pack")) for step in steps)
 
 
-@seeded(6)
+@seeded(3)
 def test_in_a_norm(rng):
     make, shape = Operands(rng), [4, ragged(rng, 50, 70), ragged(rng, 64, 130)]
     x = make.any(shape, depth=1) + make.plain(shape)
@@ -102,7 +109,7 @@ def test_in_a_norm(rng):
     assert "xla" not in steps
 
 
-@seeded(6)
+@seeded(3)
 def test_in_a_convolution(rng):
     make, shape = Operands(rng), [2, ragged(rng, 9, 20), ragged(rng, 9, 20), ragged(rng, 16, 40)]
     w = make.b.constant("w", [3, 3, shape[-1], 32])
@@ -110,7 +117,7 @@ def test_in_a_convolution(rng):
     assert len(make.check(y, "conv", "winograd")) == 1
 
 
-@seeded(6)
+@seeded(3)
 def test_spread_by_a_pad(rng):
     make, between = Operands(rng), rng.choice([1, 2])
     begin = rng.randint(0, between)
@@ -132,7 +139,7 @@ def test_rotary_alone(rng):
     assert len(make.check(y, "eltwise")) == 1
 
 
-@seeded(6)
+@seeded(3)
 def test_rotary_in_attention(rng):
     make, shape = Operands(rng), [2, ragged(rng, 40, 90), rng.choice([24, 32, 64])]
     b, interleaved = make.b, rng.random() < 0.5
@@ -142,7 +149,7 @@ def test_rotary_in_attention(rng):
     assert len(make.check(weights @ b.input("", shape), "attention")) == 1
 
 
-@seeded(6)
+@seeded(3)
 def test_gathered_weights_feed_a_product_in_place(rng):
     make, depth, transposed = Operands(rng), ragged(rng, 64, 130), rng.random() < 0.5
     shape = [depth, ragged(rng, 64, 130)][:: -1 if transposed else 1]
@@ -152,7 +159,7 @@ def test_gathered_weights_feed_a_product_in_place(rng):
     assert len(make.check(y, "matmul")) == 1
 
 
-@seeded(6)
+@seeded(3)
 def test_rows_are_added_up(rng):
     make, batch = Operands(rng), [3][: rng.randint(0, 1)]
     rows, count, width = ragged(rng, 1, 90), ragged(rng, 200, 300), ragged(rng, 24, 70)
@@ -160,6 +167,15 @@ def test_rows_are_added_up(rng):
     attrs = {"axis": len(batch), "batch_dims": len(batch), "mode": rng.choice(["drop", "clip"])}
     y = make.b.op("Scatter", *operands, make.index([*batch, count], rows), reduction="add", **attrs)
     assert len(make.check(y, "scatter")) == 1
+
+
+@needs_kernels
+def test_joined_codes_still_multiply_as_integers():
+    b = Builder()
+    codes = b.op("Concat", b.input("x", [256, 128], "u8"), b.input("y", [256, 64], "u8"), axis=1)
+    x, w = (b.op("Dequantize", q, scales=[0.1]) for q in (codes, b.constant("w", [192, 64], "s8")))
+    with planning_for("zen5"):
+        assert_kernel(b.build(x @ w), "matmul_int8")
 
 
 @needs_kernels

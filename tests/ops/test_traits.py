@@ -130,7 +130,7 @@ def test_nothing_is_assumed_of_a_users_op_unless_it_says_so(monkeypatch):
         for kind in ("Plain", "Declared"):
             monkeypatch.setitem(table, kind, None)
             del table[kind]
-    jaxgraph.op("Plain")(jaxgraph.ops.unary.relu)  # whose module is ours
+    jaxgraph.op("Plain")(jaxgraph.ops.elementwise.unary.relu)  # whose module is ours
     jaxgraph.op("Declared", traits=Traits("elementwise", built_in=True))(lambda x: x + 1)
     plain, declared = (Case(kind, "3x7").build().ops[0] for kind in ("Plain", "Declared"))
     assert not traits_of(plain).built_in and not traits_of(declared).built_in

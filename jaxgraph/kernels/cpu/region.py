@@ -73,6 +73,10 @@ class Region:
                 value = self._elementwise(
                     op, partial(self.read, weights=weights, size=size, depth=depth + 1)
                 )
+                dequantizes = traits_of(op).converts == "dequantize"
+                if dequantizes and any(x.op == "choose" for x in value.nodes()):
+                    self._ops = dict(before)  # only codes that lie in memory multiply as integers
+                    value = self._elementwise(op, scope.load)
             except Declined:
                 self._ops = before
             else:

@@ -148,8 +148,8 @@ class Expr:
         """A type that holds each of its values without rounding."""
         if self.op == "load":
             return self.source.dtype
-        if self.op == "choose" and self.args[1].exact_type == self.args[2].exact_type:
-            return self.args[1].exact_type
+        if self.op == "choose" and len(types := {x.exact_type for x in self.args[1:]}) == 1:
+            return types.pop()
         if self.op == "displaced":
             return self.args[0].exact_type
         is_rounded = self.op == "round_to"

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgraph.graph import DType, GraphError, Op, Shape
-from jaxgraph.ops import integers
 from jaxgraph.ops.attributes import (
     DataFormat,
     along_axis,
@@ -16,6 +15,7 @@ from jaxgraph.ops.attributes import (
     expect_broadcast,
     expect_shape,
 )
+from jaxgraph.ops.elementwise import integers
 from jaxgraph.ops.numerics import exact_quotient, maximum, minimum, select
 from jaxgraph.ops.reduction import shrinkage, sum_growth, sum_over, sum_to_shape
 from jaxgraph.ops.registry import NUMBERS, VALUES, op

@@ -3,7 +3,7 @@
 from jax import Array, lax
 
 from jaxgraph.graph import DType, GraphError, Op
-from jaxgraph.ops.binary import Binary, Broadcast, align, binary_traits, common_type
+from jaxgraph.ops.elementwise.binary import Binary, Broadcast, align, binary_traits, common_type
 from jaxgraph.ops.quantize import type_cast
 from jaxgraph.ops.registry import INTEGERS, NUMBERS, VALUES, DTypes, op
 from jaxgraph.ops.sizes import gives_size, wants_size
