@@ -59,6 +59,7 @@ class _ColumnGroup:
         self.size = extent(k, first, width, inner)
         self.totals: dict[Reduction, Pointer] = {}
         self.hoisted: dict[Expr, Pointer] = {}
+        self._in_planes: dict[Expr, Expr] = {}
 
     def evaluate(self, expr: Expr, column: Index, live: Count, step: Index) -> IrValue:
         given: dict[Expr | Name, IrValue] = {
@@ -82,11 +83,13 @@ class _ColumnGroup:
         totals = {x: self._scratch(x.identity) for x in together}
         drifts = length > _RUN * _SHORT
         lost = {x: self._scratch(0.0) for x in together if drifts and x.combine == "add"}
+        is_cheap = sum(len(x.operand.nodes()) for x in together) <= 2 * _RUN
+        views = (view for x in together for view in x.operand.views("load"))
+        gathers = any(view.varies(1) and view.inner_stride(0) > 1 for view in views)
         for first, steps in k.vectors(length, _RUN):
             for column, live in k.vectors(self.size):
                 parts = {x: Variable(k.lift(x.identity, k.floats)) for x in together}
-                is_cheap = sum(len(x.operand.nodes()) for x in together) <= 2 * _RUN
-                for step in (range if is_cheap else k.range)(steps or _RUN):
+                for step in (range if is_cheap and not gathers else k.range)(steps or _RUN):
                     for x, part in parts.items():
                         value = self.evaluate(x.operand, column, live, first + step)
                         part.value = x.of(part.value, value)
@@ -101,7 +104,9 @@ class _ColumnGroup:
         self.totals |= totals
 
     def _split(self, expr: Expr) -> Expr:
-        return expr.reshape(expr.shape[0] // self.inner, self.inner, -1)
+        if expr not in self._in_planes:
+            self._in_planes[expr] = expr.reshape(expr.shape[0] // self.inner, self.inner, -1)
+        return self._in_planes[expr]
 
     def _scratch(self, initial: float | None = None) -> Pointer:
         k, memory = self.k, self.k.scratch(DType.f32, self.width)

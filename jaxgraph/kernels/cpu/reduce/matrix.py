@@ -19,6 +19,7 @@ from jaxgraph.kernels.cpu.reduce.split import are_contiguous, runs_along_rows, w
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
 from jaxgraph.kernels.step import Step
+from jaxgraph.ops import traits_of
 
 _MOST_ROWS = 128  # that a task adds one after another; a longer sum would drift
 _TASKS_PER_THREAD = 4
@@ -71,7 +72,8 @@ class Matrix:
         if totals:
             return self._with_column_sums(scope, wide, narrow, totals, ops)
         results = [bundled(wide), *narrow] if wide else narrow
-        return reduction_steps(scope, ops, results, ops[-1])
+        anchor = next(op for op in ops if traits_of(op).may_reduce)
+        return reduction_steps(scope, ops, results, anchor)
 
     def _with_column_sums(
         self,
@@ -118,7 +120,7 @@ class Matrix:
         }
         joined = [by_rows(renamed(total, joins), (columns, tasks)) for total in totals]
         first = k.finish(ops, "rows")
-        return [first, write_reductions(scope, joined).finish(ops[-1:], "rows")]
+        return [first, write_reductions(scope, joined).finish(ops, "rows")]
 
     def _is_column_sum(self, reduction: Reduction) -> bool:
         operand = reduction.operand

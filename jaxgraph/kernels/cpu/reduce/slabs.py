@@ -65,7 +65,8 @@ class Slabs:
         small = [_in_memory_order(x).reshape(-1, 1) for x in stores if not self._is_large(x)]
         over_pixels = [x for x in reductions(stores) if self._is_large(x.operand)]
         roots = [*large, *(x.operand for x in over_pixels)]
-        if not are_contiguous(roots, self.is_planar, scope.target.lanes):
+        is_in_order = all(_is_local(x, self.batch) for x in roots)
+        if not (is_in_order and are_contiguous(roots, self.is_planar, scope.target.lanes)):
             raise Declined("its operands lie in memory in different orders, or in short runs")
         slabs = self._count(scope.target, roots, has_large_result=bool(large))
         own = [x for x in small if _is_local(x, slabs)]
@@ -89,7 +90,7 @@ class Slabs:
             k.tasks(1, cycles=0)
             for stage in second:
                 self._write(k, stage, 0, 1)
-            steps.append(k.finish(ops[-1:], "slabs"))
+            steps.append(k.finish(ops, "slabs"))
         return steps
 
     def _write(self, k: KernelBuilder, stage: Sequence[Expr], slab: Index, slabs: int) -> None:
