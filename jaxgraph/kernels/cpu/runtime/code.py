@@ -44,9 +44,9 @@ class Code:
         key = int.from_bytes(digest[:8]) >> 1 or 1
         with _lock:
             code = _live.setdefault(key, Code(key, text, target, entry))
-            if (submit := _submit.get()) and not (code.library or code._ahead):
-                code._ahead = submit(code)
-            return code
+        if (submit := _submit.get()) and not (code.library or code._ahead):
+            code._ahead = submit(code)
+        return code
 
     def __reduce__(self) -> tuple[object, ...]:
         return Code.of, (self.text, self.target, *self.entry)
@@ -57,8 +57,7 @@ class Code:
             if self.library is not None:
                 return False
             ahead, self._ahead = self._ahead, None
-            is_under_way = ahead and not ahead.cancel()
-            object_code = ahead.result() if ahead and is_under_way else self.compile(cache)
+            object_code = ahead.result() if ahead else self.compile(cache)
             library = jit.Library(object_code, self.target)
             table = _table(self.target, cache)
             slots = ((self.key + n) % len(table) for n in range(len(table)))
@@ -69,9 +68,9 @@ class Code:
             weakref.finalize(self, row.__setitem__, scheduler.KEY, 0).atexit = False
             return True
 
-    def compile(self, cache: CodeCache) -> bytes:
+    def compile(self, cache: CodeCache, on_parsed: Callable[[], None] = lambda: None) -> bytes:
         start = time.perf_counter()
-        object_code = _object_code(self.text, self.target, cache)
+        object_code = _object_code(self.text, self.target, cache, on_parsed)
         self.compile_ms = (time.perf_counter() - start) * 1e3
         return object_code
 
@@ -95,17 +94,29 @@ _submit: ContextVar[Callable[[Code], Future[bytes]] | None] = ContextVar("submit
 @contextmanager
 def compiling_ahead(threads: int, cache: CodeCache) -> Iterator[None]:
     """Meanwhile, other threads compile each kernel that this one writes, for `load` to find."""
-    pool = ThreadPoolExecutor(threads, "jaxgraph-compile")
-    token = _submit.set(lambda code: pool.submit(code.compile, cache))
+    pool = ThreadPoolExecutor(threads + 1, "jaxgraph-compile")
+
+    def submit(code: Code) -> Future[bytes]:
+        """Were this thread to go on at once, each short call of LLVM would wait for the GIL."""
+        is_under_way = threading.Event()
+        future = pool.submit(code.compile, cache, is_under_way.set)
+        future.add_done_callback(lambda _: is_under_way.set())
+        is_under_way.wait()
+        return future
+
+    token = _submit.set(submit)
     try:
         yield
     finally:
         _submit.reset(token)
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown()
 
 
-def _object_code(text: str, target: Target, cache: CodeCache) -> bytes:
-    return cache((target.cpu, target.features, text), lambda: jit.object_code(text, target))
+def _object_code(
+    text: str, target: Target, cache: CodeCache, on_parsed: Callable[[], None] = lambda: None
+) -> bytes:
+    key = target.cpu, target.features, text
+    return cache(key, lambda: jit.object_code(text, target, on_parsed))
 
 
 def _keep_loaded() -> None:

@@ -34,8 +34,9 @@ def _find_unlocked() -> _Unlocked | None:
 _unlocked = _find_unlocked()
 
 
-def object_code(text: str, target: Target) -> bytes:
-    with _optimised(text, target) as (module, machine):
+def object_code(text: str, target: Target, on_parsed: Callable[[], None] = lambda: None) -> bytes:
+    """After `on_parsed` come only two long calls, which need no GIL."""
+    with _optimised(text, target, on_parsed) as (module, machine):
         return _emit_object(machine, module)
 
 
@@ -81,7 +82,9 @@ def _machine(target: Target) -> llvm.TargetMachine:
 
 
 @contextmanager
-def _optimised(text: str, target: Target) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
+def _optimised(
+    text: str, target: Target, on_parsed: Callable[[], None] = lambda: None
+) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
     # A context of its own, since LLVM frees types and constants only with their context.
     with (
         llvm.create_context() as context,
@@ -94,6 +97,7 @@ def _optimised(text: str, target: Target) -> Iterator[tuple[llvm.ModuleRef, llvm
         tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
         builder = llvm.create_pass_builder(machine, tuning)
         passes = builder.getModulePassManager()
+        on_parsed()
         if _unlocked:
             _unlocked.run_passes(passes, module, builder)
         else:

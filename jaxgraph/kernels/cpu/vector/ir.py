@@ -15,6 +15,9 @@ Index: TypeAlias = "IrValue | int"
 Operand: TypeAlias = "IrValue | int | float"
 Count: TypeAlias = "IrValue | int | None"  # how many leading lanes are live; None for all
 
+# Instructions. LLVM would take long to analyse such a loop's counter, and save next to nothing.
+_LONG_BODY = 200
+
 
 @dataclass(eq=False, slots=True)  # not frozen, which would double the time to write a kernel
 class IrValue:
@@ -318,9 +321,16 @@ class IrFunction:
             return
         counter = Variable(self.lift(start))
         for loop in self.forever():
-            loop.unless((index := counter.value) < stop)
+            loop.unless((count := counter.value) < stop)
+            position, index = len(self._body), self.emit("i64", f"add {count}, 0")
             yield index
-            counter.value = index.binary("add nsw", step)
+            if len(self._body) - position > _LONG_BODY:
+                self._body[position] = f"{index.name} = {_hiding(count)}"
+            counter.value = count.binary("add nsw", step)
+
+    def hidden(self, number: Index) -> IrValue:
+        """The same number, of which LLVM knows nothing."""
+        return self.emit("i64", _hiding(self.lift(number)))
 
     @overload
     def vectors(self, length: int, width: int = 0) -> Iterator[tuple[Index, int | None]]: ...
@@ -361,6 +371,10 @@ def module(functions: Sequence[IrFunction], preamble: str = "") -> str:
     defined = {function.name for function in functions}
     lines = [line for name, line in declarations.items() if name not in defined]
     return "\n".join([preamble, *lines, *(function.text() for function in functions)])
+
+
+def _hiding(number: IrValue) -> str:
+    return f'call i64 asm "", "=r,0"({number}) nounwind memory(none)'
 
 
 def mangled(value: IrValue) -> str:

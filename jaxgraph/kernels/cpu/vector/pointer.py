@@ -116,7 +116,7 @@ class Pointer:
         k, raw = self.base.k, to_memory(value, self.dtype)
         if count is not None:
             if self.dtype.bits < 32:  # LLVM 22 writes 4 bytes where it sees a mask of one such lane
-                count = _hidden(k.lift(count))
+                count = k.hidden(count)
             k.unit.store_tail(self.address(), k.mask(count) & ~k.mask(first), raw)
         elif streaming:
             size = raw.lanes * self.dtype.bits // 8
@@ -166,18 +166,13 @@ class Pointer:
         if count is None:
             return k.emit(type, f"load {type}, {self.address()}{self._tag}")
         if isinstance(count, int) and count < lanes and isinstance(first, IrValue):
-            count = _hidden(k.lift(count))  # LLVM 22 may read the half that such a mask leaves out
+            count = k.hidden(count)  # LLVM 22 may read the half that such a mask leaves out
         live = k.mask(count, lanes) & ~k.mask(first, lanes)
         return k.unit.load_tail(self.address(), live, type)
 
     def _addresses(self, offsets: IrValue) -> IrValue:
         instruction = f"getelementptr {self._element}, {self.base}, {offsets}"
         return self.base.k.emit(offsets.like("ptr"), instruction)
-
-
-def _hidden(number: IrValue) -> IrValue:
-    """The same number, of which LLVM knows nothing."""
-    return number.k.emit("i64", f'call i64 asm "", "=r,0"({number}) nounwind memory(none)')
 
 
 def _nibbles(bytes_: IrValue, offsets: IrValue, dtype: DType) -> IrValue:
