@@ -27,7 +27,7 @@ def update_early(graph: Graph, context: Context) -> Graph:
         start = position
         if op.id in tail:
             waits = (ready.get(t.id, last_reads.get(t.id, 0) * (t.size > 1)) for t in op.inputs)
-            start = max(waits, default=0)
+            start = min(max(waits, default=0), position)
             is_large = any(t.id in ports and t.size > _LEAST_ELEMENTS for t in op.outputs)
             if is_large and products[position] - products[start + 1] >= _LEAST_WAIT:
                 due[start].append(op)

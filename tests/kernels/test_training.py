@@ -235,3 +235,10 @@ def test_large_gradients_are_not_all_held_until_the_end():
     ]
     assert kinds[kinds.index("update") :].count("MatMul") >= 8
     assert check(graph).status == "PASSED"
+
+
+def test_an_update_whose_input_is_read_after_it_stays_in_its_place():
+    b = Builder()
+    x = b.input("x", [400, 400])
+    graph = b.build(x + x, b.op("ReLU", x) @ x, x @ x)
+    assert update_early(graph, Context()) is graph
