@@ -14,6 +14,7 @@ from jaxgraph.passes.context import Context
 from jaxgraph.passes.scores import ScoreOps, downstream, score_ops, scoring_products, upstream_of
 
 NAME = "recompute_scores"
+_NEAR = 128  # ops, past which a search between the result and its gradient ends
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ def recompute_scores(graph: Graph, context: Context) -> Graph:
     if not groups:
         return graph
     changed = spliced(graph, replacements)
-    ops = _gathered(changed.ops, groups)
-    return graph if ops == graph.ops else replace(changed, ops=ops)
+    gathered = _gathered(changed.ops, groups)
+    return graph if gathered == graph.ops else replace(changed, ops=gathered)
 
 
 def _delayed(
@@ -63,25 +64,49 @@ def _gradients(graph: Graph, context: Context, positions: Mapping[int, int]) -> 
     claimed: set[int] = set()
     for product in scoring_products(graph):
         found = score_ops(graph, product, positions)
-        if not found or any(op.id in claimed for op in found.ops):
+        if not found or found.are_few or any(op.id in claimed for op in found.ops):
             continue
         forward = {op.id for op in _forward_readers(found)}
         readers = [op for op in found.readers if op.id not in forward]
         # Without the SoftMax's gradient there is only that of the values.
         if not readers or not (found.gradient_product or len(readers) == len(forward) == 1):
             continue
+        if _is_one_kernel(graph, found, positions):
+            readers = list(found.readers)
         before = [*found.sources, *upstream_of(found.inner, readers)]
-        if any(t.id in ends for op in before for t in op.outputs):
-            continue
-        stored = {op.id for op in found.gradients}  # as the gradient of a bias is
-        private, shared = {op.id for op in readers}, set()
-        for op in reversed(before):
-            others = any(x.id not in private for t in op.outputs for x in graph.consumers[t.id])
-            is_shared = others or any(t.id in results for t in op.outputs)
-            (shared if is_shared and op.id not in stored else private).add(op.id)
-        if all(traits_of(op).built_in for op in before if op.id in shared):
+        shared = _shared(graph, found, before, readers, results)
+        is_cut = any(t.id in ends for op in before for t in op.outputs)
+        # A user's op may have effects. oneDNN's form, with no SoftMax, has a copy of its own.
+        may_copy = found.first("SoftMax") and all(traits_of(op).built_in for op in before)
+        if not is_cut and (may_copy or not shared):
             claimed.update(op.id for op in found.ops)
             yield _Gradient([*before, *readers], shared)
+
+
+def _shared(
+    graph: Graph,
+    found: ScoreOps,
+    ops: Sequence[Op],
+    readers: Sequence[Op],
+    results: Collection[int],
+) -> set[int]:
+    """The ids of those `ops` that more than `readers` need. A bias's gradient is just stored."""
+    private, shared = {op.id for op in (*readers, *found.gradients)}, set[int]()
+    for op in (op for op in reversed(ops) if op.id not in private):
+        others = (x for t in op.outputs for x in graph.consumers[t.id] if x.id not in private)
+        is_shared = any(others) or any(t.id in results for t in op.outputs)
+        (shared if is_shared else private).add(op.id)
+    return shared
+
+
+def _is_one_kernel(graph: Graph, found: ScoreOps, positions: Mapping[int, int]) -> bool:
+    """Whether the gradient can give the result too, as nothing that it reads depends on that."""
+    first, last = (positions[found.readers[n].id] for n in (0, -1))
+    softmax = found.first("SoftMax")
+    if not (found.gradient_product and softmax) or softmax.outputs[1:] or last - first > _NEAR:
+        return False
+    ids = {op.id for op in found.ops}
+    return all(op.id not in ids for op in downstream(graph.ops[first : last + 1], found.readers))
 
 
 def _forward_readers(found: ScoreOps) -> list[Op]:

@@ -8,6 +8,7 @@ from jaxgraph.graph import Graph, Op, Tensor
 from jaxgraph.ops import traits_of
 
 _MAX_OPS = 96  # so that a search from each MatMul takes linear time in all
+_FEW = 8  # elements of depth for each query, or for each key
 _SOFTMAXES = ("SoftMax", "SoftMaxBackward")
 
 
@@ -27,6 +28,12 @@ class ScoreOps:
     @property
     def ops(self) -> list[Op]:
         return [*self.sources, *self.inner, *self.readers]
+
+    @property
+    def are_few(self) -> bool:
+        """Whether a gradient stores the scores faster than it packs their operands once more."""
+        operands = max(tensor.size for tensor in self.product.inputs)
+        return self.product.outputs[0].size * _FEW <= operands
 
     def first(self, kind: str) -> Op | None:
         return next((op for op in self.inner if op.kind == kind), None)

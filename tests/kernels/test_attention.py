@@ -86,7 +86,7 @@ def test_dropout_between_the_products():
 
 @needs_kernels
 @pytest.mark.parametrize("masked", [-np.inf, -2.0, np.finfo(np.float32).min])
-def test_blocks_are_skipped_only_under_an_infinite_mask(masked):
+def test_blocks_are_skipped_only_under_a_mask_that_hides_them(masked):
     graph = attention(1, 2, 200, 700, 16, causal=True)
     (tensor,) = (t for t in graph.inputs if t.name == "masked")
     result = check(graph, inputs={tensor.id: np.array([masked], np.float32)})

@@ -105,6 +105,7 @@ class _GradientWriter:
         problem, block, sources = self.problem, self.block, self.problem.sources.values()
         over_keys = [SumOverKeys(block, x, self.weights[x.weights]) for x in problem.over_keys]
         over_rows = [SumOverRows(block, x, self.weights[x.weights]) for x in problem.over_rows]
+        sums: list[SumOverRows | SumOverKeys] = [*over_rows, *over_keys]
         by_key = [*(x.right for x in sources), *(x.other.swapped for x in problem.over_keys)]
         by_row = [*(x.left for x in sources), *(x.other.swapped for x in problem.over_rows)]
         key_sizes = self._largest(by_key, 0, block.keys)
@@ -116,7 +117,7 @@ class _GradientWriter:
                 each.start_block()
             for span in block.spans():
                 self._weigh(span)
-                for taker in (*over_rows, *over_keys):
+                for taker in sums:
                     taker.take(span)
             for result in over_keys:
                 result.store()
@@ -159,7 +160,7 @@ class _GradientWriter:
         def any_counts(panel: Index, first: Index) -> IrValue:
             counts = Variable(k.mask(0))
             for cell in block.cells(Span(panel, first, k.min(first + block.mr, block.count))):
-                is_negligible = k.evaluate(negligible, cell.index, cell.lanes, bounds)
+                is_negligible = k.evaluate(negligible, cell.at, cell.lanes, bounds)
                 counts.value |= ~is_negligible & k.mask(cell.lanes.count)
             return k.any(counts.value) | ~may_skip
 
@@ -227,7 +228,7 @@ class _GradientWriter:
         for store in self.problem.stored:
             for span in self.block.skipped():
                 for cell in self.block.cells(span):
-                    self.k.evaluate(store, cell.index, cell.lanes, {store.args[0]: self.k.zeros})
+                    self.k.evaluate(store, cell.at, cell.lanes, {store.args[0]: self.k.zeros})
 
     def _evaluate(self, expr: Expr, cell: Cell, dead: float = 0.0) -> IrValue:
         """With `dead` in the lanes past the last key."""
@@ -239,7 +240,7 @@ class _GradientWriter:
                 given[name] = (self.arrays[name] + cell.offset).load()
             if name == PROBABILITY:
                 given[name] *= self._of(self.inverses, cell.row)
-        value = k.evaluate(expr, cell.index, cell.lanes, given)
+        value = k.evaluate(expr, cell.at, cell.lanes, given)
         return k.select(k.mask(cell.lanes.count), value, dead)
 
     def _of(self, vectors: Pointer, row: Index) -> IrValue:

@@ -36,7 +36,7 @@ class Cell(NamedTuple):
 
     row: Index  # in the block
     offset: Index  # in each array of scores
-    index: Sequence[Index]
+    at: Sequence[Index]  # in the expressions
     lanes: Lanes
 
 
@@ -111,9 +111,9 @@ class Block:
     def rows(self, span: Span) -> Iterator[tuple[Index, list[Cell]]]:
         def cell(row: Index, lane: int) -> Cell:
             key = span.panel * self.nr + lane
-            index = [self.batch, self.first_row + row, key]
+            at = [self.batch, self.first_row + row, key]
             lanes = Lanes(-1, live(self.k, key, self.keys, self.nr))
-            return Cell(row, self.offset(span.panel, row) + lane, index, lanes)
+            return Cell(row, self.offset(span.panel, row) + lane, at, lanes)
 
         for row in self.k.range(span.first, span.stop):
             yield row, [cell(row, lane) for lane in range(0, self.nr, self.k.lanes)]

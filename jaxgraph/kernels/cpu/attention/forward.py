@@ -384,8 +384,9 @@ class _AttentionWriter:
                 total = fn.across((self.totals + row * k.lanes).load(), IrValue.__add__)
                 logarithm = (self.maxima + row * k.lanes).load() + fn.log(total)
                 empty = 0.0 if problem.empty_rows_are_zero else math.nan
-                given = {VALUE: k.select(total.equals(0.0), empty, logarithm)}
-                k.evaluate(problem.statistics, [self.batch, first + row, 0], Lanes(-1, 1), given)
+                logarithm = k.select(total.equals(0.0), empty, logarithm)
+                index = [self.batch, first + row, 0]
+                k.evaluate(problem.statistics, index, Lanes(-1, 1), {VALUE: logarithm})
             (self.totals + row * k.lanes).store(self._inverse(row))
 
         def mean(row: Index, column: Index) -> IrValue:

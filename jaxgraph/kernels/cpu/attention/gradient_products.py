@@ -71,8 +71,8 @@ class SumOverKeys:
         block, microkernel = self._block, self._mixing.microkernel
         if microkernel.is_f32:
             return
-        ends = (block.offset(span.panel, row) for row in (span.first, span.stop))
-        for at in block.k.range(*ends, step=microkernel.per_word * block.k.lanes):
+        first, stop = (block.offset(span.panel, row) for row in (span.first, span.stop))
+        for at in block.k.range(first, stop, microkernel.per_word * block.k.lanes):
             vectors = [vector_of(self._weights + at, n) for n in range(microkernel.per_word)]
             words = as_words(vectors, microkernel, self._mixing.weights.exact_type == DType.bf16)
             (self._words + at // microkernel.per_word).store(words)

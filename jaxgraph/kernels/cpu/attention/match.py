@@ -115,6 +115,8 @@ def _backward(
 ) -> Candidate:
     scope = region.scope
     softmax, gradient = found.first("SoftMax"), found.first("SoftMaxBackward")
+    if found.are_few:
+        raise Declined("its scores are few enough to store")
     if softmax and len(softmax.outputs) > 1:
         raise Declined("the SoftMax gives statistics beside a gradient")
     # Each product as its operands by line: [lines, depth] and [lines, keys, depth].
