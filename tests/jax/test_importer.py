@@ -103,6 +103,14 @@ def test_a_window_of_minus_infinity_stays_so():
     np.testing.assert_array_equal(jaxgraph.jit(pool)(x), jax.jit(pool)(x))
 
 
+def test_the_logarithm_of_a_sigmoid_underflows_as_in_jax():
+    def function(x):
+        return jnp.log(jax.nn.sigmoid(x).T)
+
+    x = np.tile(np.float32([-300, -20, 0, 300]), (200, 50))
+    assert_same(jaxgraph.jit(function)(x), jax.jit(function)(x))
+
+
 def test_an_opaque_op_refuses_other_shapes():
     program = jaxgraph.compile(jaxgraph.from_jax(lambda x: jnp.linalg.qr(x)[0], X))
     with pytest.raises(jaxgraph.GraphError, match="traced for other shapes"):

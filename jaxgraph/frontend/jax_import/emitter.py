@@ -55,10 +55,10 @@ class Emitter:
         """`to` is the result's type and shape."""
         return self.multi_op(kind, inputs, [to], **attrs)[0]
 
-    def producer(self, tensor: Tensor, kind: str) -> Op | None:
-        """The op that makes `tensor`, if it is of this kind."""
+    def producer(self, tensor: Tensor, kind: str = "") -> Op | None:
+        """The op that makes `tensor`, unless a kind is given and it is of another."""
         op = self._producers.get(tensor.id)
-        return op if op and op.kind == kind else None
+        return op if op and kind in ("", op.kind) else None
 
     def number(self, tensor: Tensor) -> Any:
         """The one value of all its elements if that is known, or else None."""

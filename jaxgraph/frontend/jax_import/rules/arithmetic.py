@@ -12,6 +12,7 @@ from jaxgraph.frontend.jax_import.rules.registry import (
     rule,
 )
 from jaxgraph.graph import DType, Shape, Tensor
+from jaxgraph.ops import traits_of
 
 _SAME_MEANING = {
     "abs": "Abs",
@@ -24,7 +25,6 @@ _SAME_MEANING = {
     "exp": "Exp",
     "expm1": "Expm1",
     "floor": "Floor",
-    "log": "Log",
     "log1p": "Log1p",
     "logistic": "Sigmoid",
     "min": "Minimum",
@@ -74,6 +74,17 @@ def maximum(site: Site, a: Tensor, b: Tensor) -> Tensor:
     if x := _other_than(site, 0, a, b):
         return site.emit.elementwise("ReLU", x)
     return _other_than(site, -math.inf, a, b) or site.emit.elementwise("Maximum", a, b)
+
+
+@float_rule("log")
+def logarithm(site: Site, x: Tensor) -> Tensor:
+    """A graph takes the Log of a Sigmoid exactly, where JAX's underflows. An Abs parts the two."""
+    emit, source = site.emit, x
+    while (op := emit.producer(source)) and traits_of(op).moves:
+        source = op.inputs[0]
+    return emit.elementwise(
+        "Log", emit.elementwise("Abs", x) if emit.producer(source, "Sigmoid") else x
+    )
 
 
 @float_rule("neg")
