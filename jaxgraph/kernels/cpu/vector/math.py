@@ -38,6 +38,20 @@ _ERFC = (
     -0.772462,
     0.107146055,
 )
+# Eigen's quotient, which XLA uses too. It reaches 1 at the end of its range.
+_TANH_END = 7.99881172180175781
+_TANH = (
+    (
+        4.89352455891786e-03,
+        6.37261928875436e-04,
+        1.48572235717979e-05,
+        5.12229709037114e-08,
+        -8.60467152213735e-11,
+        2.00018790482477e-13,
+        -2.76076847742355e-16,
+    ),
+    (4.89352518554385e-03, 2.26843463243900e-03, 1.18534705686654e-04, 1.19825839466702e-06),
+)
 _SIN = (-1.6666654611e-1, 8.3321608736e-3, -1.9515295891e-4)  # Cephes's, up to π/4
 _COS = (1.0, -0.5, 4.166664568298827e-2, -1.388731625493765e-3, 2.443315711809948e-5)
 
@@ -134,8 +148,9 @@ def logistic(x: IrValue) -> IrValue:
 
 
 def tanh(x: IrValue) -> IrValue:
-    grown = expm1(at_most(absolute(x), 10.0) * 2.0)
-    return x.k.intrinsic("copysign", grown / (grown + 2.0), x)
+    bounded = at_most(at_least(x, -_TANH_END), _TANH_END)
+    above, below = (polynomial(bounded * bounded, part) for part in _TANH)
+    return x.k.select(absolute(x) < 4e-4, x, bounded * above / below)
 
 
 def erfc(x: IrValue) -> IrValue:
