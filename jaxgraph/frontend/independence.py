@@ -26,7 +26,7 @@ _AXIS_BLIND = frozenset(
     lgamma log log1p logistic lt max min mul ne neg nextafter not optimization_barrier or pow
     reduce_and reduce_max reduce_min reduce_or reduce_precision reduce_prod reduce_sum rem round
     rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
-    squeeze stack stop_gradient sub tan tanh transpose xor""".split()  # noqa: SIM905
+    squeeze stack stop_gradient sub tan tanh top_k transpose xor""".split()  # noqa: SIM905
 )
 
 
@@ -141,6 +141,7 @@ _WINDOW = _neutral(
 _RULES: Mapping[str, AxisRule] = {
     "concatenate": _not_along("dimension"),
     "conv_general_dilated": _convolution,
+    "dynamic_slice": _slice,
     "gather": _gather,
     "pad": _neutral(padding_config=(0, 0, 0)),
     "reshape": _reshape,

@@ -18,7 +18,7 @@ def low_bits(x: Array, dtype: DType) -> Any:
 
 
 def _on_integers(function: Callable[..., Array]) -> Callable[..., Array]:
-    def wrapping(*operands: Array, op: Op) -> Array:
+    def wrapping(*operands: Array, op: Op) -> Any:
         return low_bits(function(*(x.astype(np.int64) for x in operands)), op.outputs[0].dtype)
 
     return wrapping
