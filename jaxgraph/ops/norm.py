@@ -243,7 +243,7 @@ def _group_averaging(
 
     def group_mean(values: Array) -> Array:
         # Summing over space first keeps the channels contiguous in either format.
-        per_channel = _scaled(averaging(spatial)(values), gamma)
+        per_channel = _scaled(averaging(spatial)(values) if spatial else values, gamma)
         per_group = per_channel.reshape(batch, groups, depth // groups).mean(-1)
         return _spread_groups(per_group, shape, channel)
 

@@ -115,6 +115,27 @@ def test_a_spelt_out_group_norm(rng):
     assert_launches(b.build(y, variance), "slabs")
 
 
+@needs_kernels
+def test_slabs_are_declined_where_the_samples_are_not_outermost_in_memory():
+    b, shape = Builder(), [6, 4, 288]
+    mean = b.op("ReduceMean", b.input("x", shape), axes=[2], keep_dims=True)
+    peak = b.op("ReduceMax", mean, axes=[0, 1])
+    y = b.op("Tanh", b.input("y", shape, order=(2, 1, 0)) - mean)
+    with planning_for("zen3", threads=1):
+        assert_kernel(b.build(peak, b.op("ReduceMean", y, axes=[0, 1])), "rows")
+
+
+@seeded(2)
+def test_group_norm_without_pixels(rng):
+    b, groups = Builder(), rng.randint(2, 8)
+    shape = [ragged(rng, 200, 400), groups * rng.randint(4, 40)]
+    x, gamma = b.input("x", shape), b.input("gamma", shape[1:])
+    y, *statistics = b.multi_op("GroupNorm", x, gamma, gamma, groups=groups)
+    dy = b.input("dy", shape)
+    gradients = b.multi_op("GroupNormBackward", x, dy, *statistics, gamma, groups=groups)
+    assert_kernel(b.build(y, *gradients), "rows")
+
+
 @seeded(4)
 def test_column_sums_come_with_the_tensor_that_they_sum(rng):
     b, shape = Builder(rng.choice(FLOATS)), matrix_shape(rng)

@@ -144,7 +144,7 @@ def _families(scope: CpuScope, op: Op) -> Sequence[_Matcher]:
     if op.kind == "Scatter":
         return [scatter_add, elementwise]
     is_large_reduction = _is_large_reduction(scope, op)
-    if op.kind == "GroupNorm":
+    if op.kind == "GroupNorm" and op.inputs[0].rank > 2:
         in_one_trip = is_large_reduction and suits_slabs(scope, op)
         return [_preferring(joint_reductions, group_norm) if in_one_trip else group_norm]
     if is_large_reduction:

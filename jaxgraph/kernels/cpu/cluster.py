@@ -9,6 +9,7 @@ import jax
 from jaxgraph.graph import Op, Tensor
 from jaxgraph.kernels.candidate import Candidate, Declined
 from jaxgraph.kernels.cpu.expr.nodes import Expr
+from jaxgraph.kernels.cpu.expr.stores import in_memory_order
 from jaxgraph.kernels.cpu.region import Region
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.orders import to_logical, to_physical
@@ -136,8 +137,7 @@ def _without_views(stores: Sequence[Expr]) -> tuple[list[Expr], list[tuple[Tenso
     firsts: dict[object, Expr] = {}
     views = []
     for store in stores:
-        in_memory = store.arranged_like(store.place.leaf_view, (-1,)).args[0]
-        first = firsts.setdefault((in_memory, store.destination.dtype), store)
+        first = firsts.setdefault((in_memory_order(store).args[0], store.destination.dtype), store)
         if first is not store:
             views.append((store.destination, first.destination))
     return list(firsts.values()), views

@@ -10,7 +10,7 @@ from functools import partial
 from jaxgraph.graph import Op
 from jaxgraph.kernels.candidate import Candidate, Declined
 from jaxgraph.kernels.cpu.expr.nodes import VALUE, Expr, literal, placeholder
-from jaxgraph.kernels.cpu.expr.stores import destinations
+from jaxgraph.kernels.cpu.expr.stores import destinations, in_memory_order
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import extent, sweep
 from jaxgraph.kernels.cpu.region import Region
@@ -118,7 +118,7 @@ class Chain:
 
 def _simplified(result: Expr, lanes: int) -> Expr:
     """In the output's memory order, with at least two axes, each as long as all operands allow."""
-    result = result.arranged_like(result.place.leaf_view, (-1,))
+    result = in_memory_order(result)
     # Every place where some operand's stride breaks, counted from the innermost element.
     # An index can be worked out lane by lane instead.
     breaks, buffers = {1, result.shape[0]}, result.views("load", "place")

@@ -14,7 +14,7 @@ from jaxgraph.kernels.candidate import Candidate, Declined
 from jaxgraph.kernels.cpu.cluster import Cluster, is_last_view, leading_to, merged, ops_leading_to
 from jaxgraph.kernels.cpu.elementwise.chain import Chain
 from jaxgraph.kernels.cpu.expr.nodes import Expr, Table, node
-from jaxgraph.kernels.cpu.expr.stores import bundled, destinations
+from jaxgraph.kernels.cpu.expr.stores import bundled, destinations, in_memory_order
 from jaxgraph.kernels.cpu.expr.view import View
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.scope import CpuScope
@@ -51,8 +51,8 @@ def _steps(scope: CpuScope, stores: list[Expr], ops: list[Op]) -> list[Step]:
 
 
 def _as_one(stores: Sequence[Expr]) -> Expr:
-    """The last comes first, as it needs all operands: a load waits for a store 4 kB away."""
-    return bundled([x.arranged_like(x.place.leaf_view, (-1,)) for x in reversed(stores)])
+    """One loop for them all, which the last one leads."""
+    return bundled([in_memory_order(x) for x in reversed(stores)])
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,11 @@ def bundled(stores: Sequence[Expr]) -> Expr:
     return with_stores(first.args[0], others).apply("store", first.place)
 
 
+def in_memory_order(store: Expr) -> Expr:
+    """With one axis, which runs through its destination from start to end."""
+    return store.arranged_like(store.place.leaf_view, (-1,))
+
+
 def destinations(roots: Sequence[Expr]) -> list[Tensor]:
     """All that `roots` write."""
     stores = (x for root in roots for x in reversed(root.nodes()) if x.op == "store")

@@ -13,7 +13,7 @@ from jaxgraph.graph import DType, Op, Tensor
 from jaxgraph.kernels.candidate import Declined
 from jaxgraph.kernels.cpu.expr.nodes import Expr, Name, node, placeholder
 from jaxgraph.kernels.cpu.expr.reduction import Reduction, in_passes, reductions, renamed
-from jaxgraph.kernels.cpu.expr.stores import bundled, destinations, with_stores
+from jaxgraph.kernels.cpu.expr.stores import bundled, destinations, in_memory_order, with_stores
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.reduce.columns import write_column_block
 from jaxgraph.kernels.cpu.reduce.rows import RowLoops
@@ -61,8 +61,8 @@ class Slabs:
     def steps(self, scope: CpuScope, stores: list[Expr], ops: list[Op]) -> list[Step]:
         split: dict[Name, Reduction] = {}
         stores = [self._by_channel(x, split) for x in stores]
-        large = [self._rows(_in_memory_order(x)) for x in stores if self._is_large(x)]
-        small = [_in_memory_order(x).reshape(-1, 1) for x in stores if not self._is_large(x)]
+        large = [self._rows(in_memory_order(x)) for x in stores if self._is_large(x)]
+        small = [in_memory_order(x).reshape(-1, 1) for x in stores if not self._is_large(x)]
         over_pixels = [x for x in reductions(stores) if self._is_large(x.operand)]
         roots = [*large, *(x.operand for x in over_pixels)]
         is_in_order = all(_is_local(x, self.batch) for x in roots)
@@ -201,10 +201,6 @@ class _Stages:
 
 def keeps_busy(target: Target, slabs: int) -> bool:
     return slabs >= _BUSY * round_up(slabs, target.threads)
-
-
-def _in_memory_order(store: Expr) -> Expr:
-    return store.arranged_like(store.place.leaf_view, (-1,))
 
 
 def _is_local(expr: Expr, slabs: int) -> bool:
