@@ -11,6 +11,7 @@ from jaxgraph.graph import GraphError
 
 _CHOOSING = """choosing cases:
   CASE, --case=CASE     a oneDNN Graph JSON file, or the name of a shipped case
+  FILE.py:NAME          a JAX function with its arguments, or a graph, from a Python file
   --batch=FILE          read more words from FILE
   --graph               graph files follow
   --conv, --deconv      descriptors follow, such as mb2ic3ih224oc64kh7sh2ph3

@@ -1,11 +1,14 @@
 """Refuse a command whose every file is unreadable, before two processes import JAX for it."""
 
+import os
 from collections.abc import Sequence
 
-from jaxgraph.driver.benchdnn.batch import Lookup, read_words
+from jaxgraph.driver.benchdnn.batch import Lookup, python_file, read_words
 from jaxgraph.driver.benchdnn.conv.descriptor import looks_like_descriptor
 from jaxgraph.graph import GraphError, deserialize
 from jaxgraph.graph.errors import blame
+from jaxgraph.graph.files import read_bytes
+from jaxgraph.graph.limits import MAX_PLUGIN_BYTES
 
 # After these, bare words are not graphs, or there is something to write even if no case runs.
 _LEFT_TO_THE_COMMAND = {"-h", "--help", "--conv", "--deconv", "--json", "--csv", "--html"}
@@ -39,6 +42,9 @@ def _read(lookup: Lookup, name: str, is_batch: bool) -> None:
     if is_batch:
         if (path := lookup.find_batch(name)).is_file():
             read_words(path)
+    elif file := python_file(name):
+        if not os.path.exists(file) or file.is_file():  # noqa: PTH110
+            read_bytes(file, MAX_PLUGIN_BYTES)
     elif not looks_like_descriptor(name):
         path, _ = lookup.find_case(name)
         if path.is_file():

@@ -17,6 +17,7 @@ from typing import NoReturn, TextIO
 
 from jaxgraph.cli import BAD_INPUT, FAILED, print_error
 from jaxgraph.cli.options import add_case_options, one_case
+from jaxgraph.driver.benchdnn.batch import python_file
 from jaxgraph.driver.explain.explanation import explain_bound
 from jaxgraph.driver.run.inputs import Sources
 from jaxgraph.driver.run.session import RunOutcome, RunRequest, Session
@@ -182,6 +183,9 @@ def _rows(common: argparse.Namespace) -> Iterator[_Job]:
             if any(word.partition("=")[0] == "--plugin" for word in words):
                 raise GraphError("a table cannot run code", hint="put --plugin on the command line")
             args, rest = parser.parse_known_args(words, argparse.Namespace(**vars(common)))
+            if any(python_file(word) for word in rest):
+                hint = "put FILE.py:NAME on the command line"
+                raise GraphError("a table cannot run code", hint=hint)
             args.words = [*common.words, *rest]
             yield _Job.of(args, row)
         except GraphError as error:

@@ -14,6 +14,7 @@ from jaxgraph.driver.timing.cold import ColdCache
 from jaxgraph.frontend import infer, load, parse
 from jaxgraph.frontend.overrides import Overrides, apply
 from jaxgraph.frontend.plugins import Plugin
+from jaxgraph.frontend.python_cases import named_graph
 from jaxgraph.graph import Graph, GraphError, deserialize, value_files
 from jaxgraph.graph.errors import blame
 
@@ -87,6 +88,23 @@ class GraphFile:
 
 
 @dataclass(frozen=True)
+class GraphInPython:
+    """`FILE.py:NAME`. The file runs wherever the case does."""
+
+    name: str
+    content: bytes = field(repr=False)
+    overrides: Overrides = field(default_factory=Overrides)
+
+    def graph(self, notes: list[str]) -> Graph:
+        path, _, name = self.name.rpartition(":")
+        graph = replace(named_graph(Plugin(path, self.content), name), source=self.name)
+        if replace(self.overrides, fit_scales=False) == Overrides():
+            with blame(source=self.name):
+                return infer(graph)
+        return apply(graph, self.overrides, notes)
+
+
+@dataclass(frozen=True)
 class Case:
     index: int
     driver: str  # graph, conv or deconv
@@ -107,7 +125,7 @@ class Case:
 
     @property
     def has_overrides(self) -> bool:
-        return isinstance(self.problem, GraphFile) and (
+        return isinstance(self.problem, GraphFile | GraphInPython) and (
             replace(self.problem.overrides, fit_scales=False) != Overrides()
         )
 

@@ -17,6 +17,15 @@ from jaxgraph.graph.shipped import cases_folder, find_case
 _COMMENT = re.compile(r"(?<!\S)#.*")
 
 
+def python_file(case: str) -> Path | None:
+    """The file of a case of the form `FILE.py:NAME`. Unlike others, it is sought nowhere else."""
+    if case.endswith((".py", ".py:")):
+        example = f"{case.removesuffix(':')}:NAME"
+        raise GraphError("no name follows the file", hint=f"write {example}", source=case)
+    path = case.rpartition(":")[0]
+    return Path(path) if path.endswith(".py") else None
+
+
 class Lookup:
     """A name is tried as given, then beside each file found so far, then among the shipped ones."""
 

@@ -23,8 +23,10 @@ from jaxgraph.driver.benchdnn.knobs import (
 from jaxgraph.driver.cases import Case
 from jaxgraph.graph import GraphError, limits, value_files
 from jaxgraph.graph.errors import suggest
+from jaxgraph.graph.files import read_bytes
 
 _SUBJECTS = ("", "case", "batch")  # the first is a bare word
+_NO_CODE, _ONLY_HERE = "a batch file cannot run code", "name it on the command line"
 
 
 class UnknownOption(GraphError):
@@ -115,7 +117,7 @@ class CommandLine:
         knob, before = BY_NAME[word.name], self._given.get(word.name, "")
         try:
             if word.name == "plugin" and self._open_batches:
-                raise GraphError("a batch file cannot run code", hint="name it on the command line")
+                raise GraphError(_NO_CODE, hint=_ONLY_HERE)
             if not knob.takes_list and word.value:
                 knob.parse(word.value)
             if knob.metavar and word.text == f"--{word.name}" and not word.value:
@@ -165,9 +167,11 @@ class CommandLine:
     def _subject(self, word: Word) -> Subject:
         if not word.name and self._driver in ("conv", "deconv"):
             return Subject(self._driver, word.value)
-        if not word.name and not self._driver and looks_like_descriptor(word.value):
-            return Subject("conv", word.value)
         try:
+            if file := batch.python_file(word.value):
+                return self._python_subject(word.value, file)
+            if not word.name and not self._driver and looks_like_descriptor(word.value):
+                return Subject("conv", word.value)
             path, name = self._lookup.find_case(word.value)
             if path not in self._contents:
                 self._contents[path] = value_files.read_both(path)
@@ -175,6 +179,11 @@ class CommandLine:
             return Subject("graph", word.value, error=error)
         content, values = self._contents[path]
         return Subject("graph", name, content, values=values)
+
+    def _python_subject(self, name: str, file: Path) -> Subject:
+        if self._open_batches:
+            raise GraphError(_NO_CODE, hint=_ONLY_HERE, source=name)
+        return Subject("graph", name, read_bytes(file, limits.MAX_PLUGIN_BYTES), is_python=True)
 
     def _add(self, subject: Subject) -> None:
         if self._refused:

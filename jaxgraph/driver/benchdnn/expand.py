@@ -13,7 +13,7 @@ from jaxgraph.driver.benchdnn.conv.descriptor import parse_descriptor
 from jaxgraph.driver.benchdnn.conv.problem import ConvProblem
 from jaxgraph.driver.benchdnn.conv.setup import ConvSetup
 from jaxgraph.driver.benchdnn.knobs import BY_NAME, KNOBS, OUTER_LOOPS, Knob, Spot
-from jaxgraph.driver.cases import Case, GraphFile, GraphRecipe, Settings
+from jaxgraph.driver.cases import Case, GraphFile, GraphInPython, GraphRecipe, Settings
 from jaxgraph.driver.status import Status, Verdict
 from jaxgraph.frontend.overrides import Overrides
 from jaxgraph.graph import GraphError
@@ -23,7 +23,7 @@ Texts = Mapping[str, str]  # option values as typed, by knob name
 
 @dataclass(frozen=True)
 class Subject:
-    """What a case is about: a graph file, or the text of a descriptor."""
+    """What a case is about: a graph file, `FILE.py:NAME`, or the text of a descriptor."""
 
     driver: str
     name: str
@@ -31,6 +31,7 @@ class Subject:
     error: GraphError | None = None  # why it cannot run
     stray_words: tuple[str, ...] = ()  # refused words before it, which belong in its repro line
     values: bytes = b""  # that the graph file was saved with
+    is_python: bool = False
 
 
 def count_cases(given: Texts) -> int:
@@ -124,6 +125,8 @@ class _Point:
         if subject.driver == "graph":
             if self.verdict:
                 return None
+            if subject.is_python:
+                return GraphInPython(subject.name, subject.content, Overrides(**fields))
             return GraphFile(subject.name, subject.content, Overrides(**fields), subject.values)
         try:
             descriptor = parse_descriptor(subject.name, deconv=subject.driver == "deconv")
