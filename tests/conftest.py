@@ -1,5 +1,8 @@
 import pytest
 
+# Registers the opaque kinds now, or a test that forgets the kinds that it added could drop them.
+import jaxgraph.frontend.jax_import.opaque  # noqa: F401
+
 
 @pytest.fixture(autouse=True, scope="session")
 def folders_of_the_tests(tmp_path_factory):

@@ -52,6 +52,7 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch, request):
 
     request.addfinalizer(forget_new_kinds)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     jaxgraph.save(small_layer(), "model.json")
     namespace = {"__name__": "__main__"}
     for mark, detail, language, code in BLOCK.findall(page.read_text(encoding="utf-8")):

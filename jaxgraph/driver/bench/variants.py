@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxgraph.compiler import Bound, Options, events
 from jaxgraph.compiler.execution import watching
-from jaxgraph.compiler.planning.extensions import implemented, rewritten
+from jaxgraph.compiler.planning.extensions import implemented, optimized, rewritten
 from jaxgraph.driver.cases import Settings
 from jaxgraph.driver.check.checker import VARIANTS
 from jaxgraph.driver.explain.info import describe, implementation_names
@@ -84,9 +84,10 @@ def _described(contender: Contender) -> Variant:
 
 
 def _effect(graph: Graph, options: Options) -> tuple[Graph, list[str]] | None:
-    """What the extensions make of `graph`, if anything."""
+    """What the extensions make of `graph`, if anything. An implementation may take a raised op."""
     changed = rewritten(graph, options)
-    keys = [step.key for step in implemented(changed, options)]
+    constants = [t.id for t in graph.inputs if t.role == "constant"]
+    keys = [step.key for step in implemented(*optimized(graph, constants, options))]
     return (changed, keys) if keys or changed is not graph else None
 
 
