@@ -74,7 +74,10 @@ class HloInstruction:
 
     @property
     def op_ids(self) -> set[int]:
-        return {int(op_id) for ids, _ in self.scopes for op_id in ids.split("_")}
+        """The outermost scope of each name counts: those within it are a loop's own ops."""
+        names = ";".join(_OP_NAME.findall(self.attributes)).split(";")
+        scopes = filter(None, map(SCOPE.search, names))
+        return {int(op_id) for scope in scopes for op_id in scope[1].split("_")}
 
     @property
     def target(self) -> str:

@@ -156,6 +156,7 @@ class Graph:
     # Arrays that it carries for some of its inputs, by tensor id. A caller's own values win.
     values: Mapping[int, Any] = field(default_factory=dict, compare=False)
     values_digest: str = field(default="", compare=False)  # of those that its file was saved with
+    function: Any = field(default=None, compare=False)  # `from_jax`'s `JaxFunction`; never saved
 
     def __repr__(self) -> str:
         lines = [f"Graph {self.source}".strip() + self.signature]

@@ -1,7 +1,7 @@
 """The unit of a plan: some ops, and the JAX function that computes them."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -55,9 +55,13 @@ class Step:
         return f"ops_{'_'.join(str(op.id) for op in self.ops)}.{self.impl}"
 
 
+def with_inner(steps: Iterable[Step]) -> Iterator[Step]:
+    """Each step, followed by those of its bodies."""
+    for step in steps:
+        yield step
+        yield from with_inner(step.inner)
+
+
 def generated_code(steps: Iterable[Step]) -> set[GeneratedCode]:
     """The kernels that these steps run, in their bodies too."""
-    codes: set[GeneratedCode] = set()
-    for step in steps:
-        codes |= {step.code} if step.code else generated_code(step.inner)
-    return codes
+    return {step.code for step in with_inner(steps) if step.code}

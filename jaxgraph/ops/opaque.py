@@ -33,6 +33,7 @@ class Equation:
     invariants: tuple[range, ...] = ()
     # The equation again, given a function in the place of each body, without those arguments.
     with_bodies: Callable[[Sequence[Function]], Function] | None = None
+    repeats: int = 1  # how often a body runs, where that is known beforehand
 
     def __repr__(self) -> str:
         return self.key

@@ -178,6 +178,9 @@ class _Evaluation:
             result.compared, result.mismatches = outcome.total, outcome.errors
             result.error = outcome.relative_error
             result.message = "" if result.status == Status.PASSED else outcome.message
+        if name == "fused" and outcome.status == "PASSED":
+            doubtful = (c for c in outcome.outputs if c.doubt)
+            result.notes += [f"output {c.tensor.label} {c.doubt}" for c in doubtful]
         if not outcome.passed:
             diagnosed = check(graph, expected=expected, program=contender.program)
             message = outcome.message if diagnosed.passed else diagnosed.message

@@ -1,7 +1,7 @@
 """Compares a compiled graph with the NumPy reference."""
 
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
@@ -22,6 +22,7 @@ Outputs = Mapping[int, Any]
 Runnable = compiler.Program | Callable[[Mapping[int, Array]], Outputs]
 
 VARIANTS = {"unfused": {"policy": "debug"}, "xla": {"policy": "fusion", "kernels": "xla"}}
+MANY_OUTPUTS, DOUBTFUL_SHARE = 8, 0.25
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,7 +59,9 @@ class CheckResult:
 
     @property
     def relative_error(self) -> float:
-        return max((c.relative_error for c in self.outputs), default=0.0)
+        """The largest of an output. One that is all rounding counts only if no other does."""
+        telling = [c for c in self.outputs if not c.doubt] or self.outputs
+        return max((c.relative_error for c in telling), default=0.0)
 
 
 def check(
@@ -85,7 +88,10 @@ def check(
     expected = expected or expect(graph, seed=seed, inputs=inputs, exact=exact)
     comparisons = _compare(expected, program, options)
     if not (wrong := [c for c in comparisons if not c.passed]):
-        if doubt := "; ".join(f"tensor {c.tensor.id} {c.doubt}" for c in comparisons if c.doubt):
+        if differences := expected.against_function:
+            lines = ["the JAX function gives other values than its graph", *map(str, differences)]
+            return CheckResult("FAILED", "\n".join(lines), differences, seed)
+        if doubt := _doubt(comparisons):
             return CheckResult("MISTRUSTED", f"the values agree, but {doubt}", comparisons, seed)
         return CheckResult("PASSED", "\n".join(map(str, comparisons)), comparisons, seed)
     result = CheckResult("FAILED", "\n".join(map(str, wrong)), comparisons, seed)
@@ -95,6 +101,13 @@ def check(
     repeatable = repeatable and not options.get("extensions")
     command = _command(graph.source, seed, compiler.Options(**options)) if repeatable else ""
     return _diagnosed(replace(result, command=command), wrong[0], expected, options)
+
+
+def _doubt(comparisons: Sequence[Comparison]) -> str:
+    """A training step has some gradients that are zero or all rounding, and many that are not."""
+    doubts = [f"tensor {c.tensor.id} {c.doubt}" for c in comparisons if c.doubt]
+    are_few = len(comparisons) >= MANY_OUTPUTS and len(doubts) <= DOUBTFUL_SHARE * len(comparisons)
+    return "" if are_few else "; ".join(doubts)
 
 
 def expect(

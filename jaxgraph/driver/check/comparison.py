@@ -192,9 +192,10 @@ class ExpectedOutput:
         """What the last rounding, or a flush to zero, may add."""
         if self.exact:
             return 0.0
-        if self.tensor.dtype in (DType.f32, DType.s32, DType.s64, DType.boolean):
+        dtype = self.tensor.dtype
+        if dtype in (DType.f32, DType.s32, DType.s64, DType.boolean) or dtype.is_foreign:
             return tolerance.SUBNORMAL
-        return np.maximum(tolerance.half_step(want, self.tensor.dtype), tolerance.SUBNORMAL)
+        return np.maximum(tolerance.half_step(want, dtype), tolerance.SUBNORMAL)
 
     def _overflows_alike(
         self, mine: Array, want: Array, slack: Array, unstable: Array | bool
@@ -233,7 +234,7 @@ class ExpectedOutput:
 
 def _saturated(values: Array, dtype: DType) -> Array:
     """In a float type that holds `dtype` exactly; integers clipped to its range."""
-    if dtype in (DType.s32, DType.s64):
+    if dtype in (DType.s32, DType.s64) or dtype.is_foreign:
         return values.astype(np.float64)
     values = values.astype(np.float32, copy=False)
     if dtype.is_integer:

@@ -1,18 +1,21 @@
 """One reference run, against which any number of implementations can be judged."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from jaxgraph.driver.check import tolerance
 from jaxgraph.driver.check.comparison import Comparison, ExpectedOutput
-from jaxgraph.driver.check.perturbation import run_unrounded
+from jaxgraph.driver.check.perturbation import real_pairs, run_unrounded
 from jaxgraph.driver.check.tolerance import Winograd
 from jaxgraph.driver.check.widening import Judge
 from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.driver.fill.inputs import ATTEMPTS
-from jaxgraph.graph import Graph, GraphError, Tensor
+from jaxgraph.graph import DType, Graph, GraphError, Tensor
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.logarithms import with_direct_logarithms
 from jaxgraph.reference import Array
@@ -22,11 +25,13 @@ class Expectation:
     """Inputs for a graph, and what its outputs should then be."""
 
     def __init__(self, graph: Graph, inputs: Mapping[int, Array], *, exact: bool = False) -> None:
-        graph = with_direct_logarithms(graph)
+        self._written, graph = graph, with_direct_logarithms(graph)
         self.graph, self.inputs, self.exact = graph, dict(inputs), exact
         with blame(source=graph.source):
             values = run_unrounded(graph, inputs)
-        self.targets = {t.id: ExpectedOutput(t, values.pop(t.id), exact) for t in graph.outputs}
+        self.targets = {
+            t.id: ExpectedOutput(_as_compared(t), values.pop(t.id), exact) for t in graph.outputs
+        }
         self._judges: dict[Winograd, dict[int, Judge]] = {}
 
     @classmethod
@@ -59,9 +64,26 @@ class Expectation:
     ) -> tuple[Comparison, ...]:
         """Judge `{tensor id: array}`, from a program that may or may not use Winograd's method."""
         return tuple(
-            judge.compare(self._output(self.targets[tensor_id].tensor, outputs))
+            judge.compare(real_pairs(self._output(self.graph.tensors[tensor_id], outputs)))
             for tensor_id, judge in self._judges_for(winograd).items()
         )
+
+    @cached_property
+    def against_function(self) -> tuple[Comparison, ...]:
+        """Where the JAX function itself, if the graph came from one, does not give these outputs.
+
+        It runs in float64, and failing that in its own types: with x64 on it may no longer trace,
+        or mean something else. Keys, which are u32, would give other random numbers.
+        """
+        function = self._written.function
+        if function is None or not function.stands_for(self._written, self.inputs):
+            return ()
+        if not any(t.dtype is DType.u32 for t in self.graph.tensors.values()):
+            with suppress(Exception):
+                if all(c.passed for c in self.compare(function.run(self.inputs, in_float64=True))):
+                    return ()
+        comparisons = self.compare(function.run(self.inputs, in_float64=False))
+        return tuple(c for c in comparisons if not c.passed)
 
     def _judges_for(self, winograd: Winograd) -> dict[int, Judge]:
         graph = self.graph
@@ -84,3 +106,8 @@ class Expectation:
                 source=self.graph.source,
             )
         return got
+
+
+def _as_compared(tensor: Tensor) -> Tensor:
+    parts = {DType.c64: DType.f32, DType.c128: DType.f64}.get(tensor.dtype)
+    return replace(tensor, dtype=parts, shape=(*tensor.shape, 2), strides=None) if parts else tensor

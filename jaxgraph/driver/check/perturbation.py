@@ -14,6 +14,7 @@ from jaxgraph.driver.check.tolerance import Winograd
 from jaxgraph.graph import DType, Graph, Op, Tensor
 from jaxgraph.graph.subgraphs import upstream
 from jaxgraph.ops import reduction_length, traits_of
+from jaxgraph.ops.opaque import equation_of
 from jaxgraph.reference import Array
 
 PERTURBED_AT_ONCE = 1 << 15
@@ -25,9 +26,16 @@ UNREAD = np.empty(0)  # stands in for a result that no op reads, to save roundin
 
 def unrounded(value: Array, dtype: DType) -> Array:
     """A result as it is compared: not yet rounded to `dtype`, so that ties can be seen."""
+    if value.dtype.kind == "c":
+        return real_pairs(value)
     if value.dtype == dtype.numpy or dtype in (DType.s32, DType.s64, DType.boolean):
         return reference.store(value, dtype)
     return value.astype(np.float32, copy=False)
+
+
+def real_pairs(value: Array) -> Array:
+    """Complex numbers are compared by their two parts, along a further axis."""
+    return np.stack([value.real, value.imag], -1) if value.dtype.kind == "c" else value
 
 
 def run_unrounded(graph: Graph, inputs: Mapping[int, Array]) -> dict[int, Array]:
@@ -89,7 +97,10 @@ class _Run:
         if not noise.arithmetic:
             return reference.evaluate(op, operands)
         traits, count = traits_of(op), reduction_length(op)
-        if traits.cancels and operands:
+        if (equation := equation_of(op)) and equation.bodies:  # a loop may magnify any error
+            pairs = zip(operands, op.inputs, strict=True)
+            operands = [self.scaled(x, tolerance.F32) if t.dtype.is_float else x for x, t in pairs]
+        elif traits.cancels and operands:
             # A sum's error follows the size of its terms, so it goes into an operand as well.
             at = min((0, 1), key=lambda i: operands[i].size) if traits.product else 0
             sums = count > 1 and "multiplicands" not in traits.roles
@@ -102,7 +113,7 @@ class _Run:
                 operands = [np.where(huge, np.float32(np.nan), first), *operands[1:]]
         results = reference.evaluate(op, operands)
         return [
-            self.scaled(y, noise.arithmetic, tolerance.typical(y) if traits.cancels else 0.0)
+            self.scaled(y, noise.arithmetic, tolerance.typical(abs(y)) if traits.cancels else 0.0)
             for y in results
         ]
 
@@ -125,6 +136,9 @@ class _Run:
         return value
 
     def scaled(self, value: Array, relative: float, floor: float = 0.0) -> Array:
+        if value.dtype.kind == "c":
+            real, imaginary = (self.scaled(x, relative, floor) for x in (value.real, value.imag))
+            return np.asarray(real + 1j * imaginary)
         return self.moved(value, lambda size: (size + floor) * relative)
 
     def moved(self, value: Array, distance: Callable[[Array], Array]) -> Array:

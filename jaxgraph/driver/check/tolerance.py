@@ -4,6 +4,7 @@ Every op has a noise: the relative error that rounding may add to its result. It
 op's kind, types and reduction length, and on whether Winograd's method may compute it.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Literal
@@ -15,6 +16,7 @@ from jaxgraph import reference
 from jaxgraph.graph import DType, Graph, Op
 from jaxgraph.ops import reduction_length, traits_of
 from jaxgraph.ops.attributes import channels
+from jaxgraph.ops.opaque import equation_of
 from jaxgraph.reference import Array
 
 Winograd = bool | Literal["always"]  # as the option of that name
@@ -39,6 +41,10 @@ class Noise:
 
 
 def op_noise(graph: Graph, op: Op, winograd: Winograd) -> Noise:
+    if (equation := equation_of(op)) and equation.bodies:
+        inside = (relative_tolerances(body.graph, winograd).values() for body in equation.bodies)
+        worst = max(itertools.chain(*inside), default=0.0) / NOISES_ALLOWED
+        return Noise(worst * math.sqrt(equation.repeats))
     if reference.lookup(op).exact or all(t.dtype.is_integer for t in (*op.inputs, *op.outputs)):
         return Noise()
     count, traits = reduction_length(op), traits_of(op)
@@ -59,6 +65,9 @@ def op_noise(graph: Graph, op: Op, winograd: Winograd) -> Noise:
 def may_use_winograd(op: Op, winograd: Winograd) -> bool:
     """Whether `op` is a convolution whose windows overlap, which is what the method gains from."""
     traits = traits_of(op)
+    if equation := equation_of(op):
+        inside = (each for body in equation.bodies for each in body.graph.ops)
+        return any(may_use_winograd(each, winograd) for each in inside)
     if not winograd or not traits.convolves or traits.makes_weights:
         return False
     (data, weights, *_), attrs = op.inputs, op.attrs

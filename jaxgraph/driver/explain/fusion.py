@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from jaxgraph.driver.explain.sources import InnerKernel, SourceLine, source_lines
 from jaxgraph.graph import Graph, Op, Tensor
 from jaxgraph.kernels.candidate import Choice
 
@@ -41,6 +42,10 @@ class KernelInfo:
         if self.impl != "xla":
             return self.impl
         return f"xla {self.emitter}" + (f" for {'+'.join(self.routes)}" if self.routes else "")
+
+    @property
+    def has_bodies(self) -> bool:
+        return self.emitter in ("while", "conditional", "call")
 
     @property
     def nbytes(self) -> int:
@@ -100,6 +105,7 @@ class Fusion:
     declined: Mapping[int, str]  # by op id, why no generated kernel took it
     choices: Mapping[int, Choice]  # by op id, the candidate that took it and those that lost
     handover_bytes: int  # what partitions leave for one another
+    bodies: Mapping[int, tuple[InnerKernel, ...]]  # by the id of a loop or a branch
 
     @property
     def temp_bytes(self) -> int:
@@ -134,6 +140,17 @@ class Fusion:
             for op_id in kernel.op_ids:
                 homes[op_id].append(kernel)
         return {op_id: tuple(kernels) for op_id, kernels in homes.items()}
+
+    @cached_property
+    def lines(self) -> tuple[SourceLine, ...]:
+        """For a graph from a JAX function, the kernels that do the work of each line."""
+        work = []
+        for op_id, kernels in self.homes.items():
+            inside = [(each.impl, op) for each in self.bodies.get(op_id, ()) for op in each.ops]
+            for kernel in kernels:
+                ops = [(kernel.impl, self.ops[op_id]), *(inside if kernel.has_bodies else ())]
+                work += [(kernel.number, impl != "xla", op) for impl, op in ops]
+        return source_lines(work)
 
     def fused_edges(self) -> list[Tensor]:
         """The tensors whose writer shares a kernel with one of their readers."""

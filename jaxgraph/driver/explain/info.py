@@ -10,6 +10,7 @@ from jaxgraph.compiler.devices import engine_name
 from jaxgraph.compiler.events import Event
 from jaxgraph.compiler.partitions.transfers import Transfer
 from jaxgraph.graph import FpMath, Graph, Op, Tensor, dense_strides
+from jaxgraph.kernels.step import with_inner
 from jaxgraph.ops import flops, traits_of
 
 _QUANTIZED_FAMILIES = {"convolution", "convtranspose", "matmul", "unary", "pooling"}
@@ -88,7 +89,8 @@ def _describe_transfer(transfer: Transfer, ms: float) -> EventInfo:
 
 def implementation_names(partitions: Iterable[Partition]) -> str:
     """The names of the implementations that run, once each, in order."""
-    return "+".join(dict.fromkeys(step.impl for each in partitions for step in each.steps))
+    steps = with_inner(step for each in partitions for step in each.steps)
+    return "+".join(dict.fromkeys(step.impl for step in steps))
 
 
 def subgraph(partition: Partition) -> Graph:

@@ -11,7 +11,7 @@ from pathlib import Path
 from jaxgraph.compiler import Executable, Partition
 from jaxgraph.compiler.xla import XLA_OPTIONS
 from jaxgraph.graph import GraphError
-from jaxgraph.kernels.step import GeneratedCode
+from jaxgraph.kernels.step import GeneratedCode, with_inner
 
 STAGES = {"jaxpr": "#", "stablehlo": "//", "hlo": "//", "llvm": ";", "asm": "#"}  # comment marks
 
@@ -41,7 +41,7 @@ def _sections(partition: Partition, stage: str) -> Iterator[tuple[str, str]]:
 
 def _generated(partition: Partition, stage: str) -> Iterator[tuple[str, str]]:
     scopes: dict[GeneratedCode, list[str]] = {}
-    for step in partition.steps:
+    for step in with_inner(partition.steps):
         if step.code:
             scopes.setdefault(step.code, []).append(step.scope)
     for code, names in scopes.items():

@@ -12,6 +12,7 @@ from jaxgraph.compiler.planning.plan import Plan
 from jaxgraph.driver.explain.dataflow import Dataflow, Launch, Ref, Write
 from jaxgraph.driver.explain.fusion import Buffer, Fusion, KernelInfo, Part, TransferInfo
 from jaxgraph.driver.explain.labels import restore_labels
+from jaxgraph.driver.explain.sources import inner_kernels, without_code
 from jaxgraph.graph import Graph, Op, Tensor
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops import flops
@@ -44,7 +45,7 @@ def describe_fusion(executable: Executable) -> Fusion:
     launched = {op_id for kernel in kernels for op_id in kernel.op_ids}
     results = {t.id for t in graph.outputs}
     return Fusion(
-        graph=graph,
+        graph=without_code(graph),
         partitions=tuple(_part(n, partition) for n, partition in enumerate(partitions)),
         kernels=kernels,
         buffers=tuple(_buffers(executable, flows, placed, kernels)),
@@ -57,6 +58,7 @@ def describe_fusion(executable: Executable) -> Fusion:
         declined=dict(sorted(executable.plan.declined.items())),
         choices=dict(sorted(executable.plan.choices.items())),
         handover_bytes=sum(t.nbytes for p in partitions for t in p.outputs if t.id not in results),
+        bodies={s.ops[0].id: inner for s in executable.plan.steps if (inner := inner_kernels(s))},
     )
 
 

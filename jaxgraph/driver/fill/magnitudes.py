@@ -14,6 +14,7 @@ from jaxgraph.driver.fill.draw import Fill
 from jaxgraph.driver.fill.goals import find_goals
 from jaxgraph.graph import DType, Graph, Op, Tensor
 from jaxgraph.ops import inputs_with_role, reduction_length, traits_of
+from jaxgraph.ops.opaque import Equation, equation_of
 from jaxgraph.ops.quantize import room, usual_scale, usual_zero_point
 from jaxgraph.ops.sizes import Sign
 
@@ -136,6 +137,8 @@ class _SizeSolver:
         traits, first = traits_of(op), op.inputs[0]
         if traits.product:
             return self._product(op, goal)
+        if (equation := equation_of(op)) and equation.bodies:
+            return self._loop(op, equation)
         if terms := inputs_with_role(op, "term", "subtrahend", "compared"):
             return traits.gives(op, self._sum(terms, goal))
         if "factor" in traits.roles:
@@ -150,6 +153,14 @@ class _SizeSolver:
         for slope in inputs_with_role(op, "slope"):
             self.settle(slope, 0.4, "nonzero")
         return traits.gives(op, self.settle(first))
+
+    def _loop(self, op: Op, equation: Equation) -> float:
+        """Its weights get the size that its body asks for. Larger ones would make it chaotic."""
+        for body, positions in zip(equation.bodies, equation.invariants, strict=True):
+            fills = choose_fills(body.graph)
+            for position, inner in zip(positions, body.graph.inputs, strict=False):
+                self.settle(op.inputs[position], fills[inner.id].rms, fills[inner.id].sign)
+        return 1.0
 
     def _product(self, op: Op, goal: float | None) -> float:
         a, b = op.inputs[:2]

@@ -15,6 +15,7 @@ class ControlFlow:
     jaxprs: Sequence[Any]
     invariants: Sequence[range]  # as in `Equation`
     run: Callable[[Sequence[Function], Sequence[Any]], Sequence[Any]]  # on bodies and operands
+    repeats: int = 1
 
 
 def control_flow(equation: Any) -> ControlFlow | None:
@@ -40,7 +41,7 @@ def _scan(params: Mapping[str, Any]) -> ControlFlow:
         carry, ys = lax.scan(step, list(operands[constants:first_stacked]), xs, **options)
         return [*carry, *map(_from_bits, ys, params["jaxpr"].out_avals[carried:])]
 
-    return ControlFlow([params["jaxpr"]], [range(constants)], run)
+    return ControlFlow([params["jaxpr"]], [range(constants)], run, params["length"])
 
 
 def _as_bits(x: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxgraph.frontend.jax_import import values
 from jaxgraph.frontend.jax_import.importer import import_jaxpr
+from jaxgraph.frontend.jax_import.original import JaxFunction
 from jaxgraph.graph import Graph, GraphError, Op, Tensor
 from jaxgraph.graph.editing import fresh_ids
 from jaxgraph.graph.names import with_names
@@ -59,7 +60,10 @@ def from_jax(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Grap
         for n, tensor, aval in zip(traced, graph.inputs, closed.in_avals, strict=False)
         if not isinstance(leaves[n], jax.ShapeDtypeStruct | jax.core.Tracer)
     }
-    return replace(graph, values={**graph.values, **examples}, source=source)
+    graph = replace(graph, values={**graph.values, **examples}, source=source)
+    if closed.effects:  # which a check must not repeat
+        return graph
+    return replace(graph, function=JaxFunction(on_arrays, closed.in_avals, graph))
 
 
 def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:

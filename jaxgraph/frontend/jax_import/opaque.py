@@ -13,9 +13,10 @@ import numpy as np
 from jaxgraph.frontend.jax_import import values
 from jaxgraph.frontend.jax_import.control_flow import ControlFlow
 from jaxgraph.graph import DType, GraphError, Op
-from jaxgraph.ops import OPS, Traits, registry, storage
+from jaxgraph.ops import OPS, Traits, registry, storage, total_flops
 from jaxgraph.ops.attributes import Attribute
 from jaxgraph.ops.opaque import Body, Equation, Function, equation_of
+from jaxgraph.ops.traits import one_per_element
 from jaxgraph.reference import REFERENCES, Array, Reference
 
 # JAX has no public mark for these. One that is missing here is still right, but does not fuse.
@@ -59,7 +60,7 @@ def with_bodies(equation: Any, flow: ControlFlow, bodies: Sequence[Body]) -> Equ
         return _on_storage(equation, partial(flow.run, replacements))
 
     parts = {"bodies": tuple(bodies), "invariants": tuple(flow.invariants)}
-    return replace(equation_for(equation), with_bodies=run_with, **parts)  # type: ignore[arg-type]
+    return replace(equation_for(equation), with_bodies=run_with, repeats=flow.repeats, **parts)  # type: ignore[arg-type]
 
 
 def _avals(atoms: Sequence[Any]) -> list[Any]:
@@ -124,7 +125,15 @@ def _register(kind: str, traits: Traits) -> None:
     REFERENCES[kind] = Reference(_by_jax)
 
 
-_register("Opaque", Traits())
+def _flops(op: Op) -> int:
+    """Of several bodies the dearest counts, and that of a `while` only once."""
+    equation = equation_of(op)
+    if not (equation and equation.bodies):
+        return one_per_element(op)
+    return equation.repeats * max(total_flops(body.graph.ops) for body in equation.bodies)
+
+
+_register("Opaque", Traits(flops=_flops))
 _register("OpaqueElementwise", Traits("elementwise"))
 # Each takes the last result of the one before it, which keeps them in order.
-_register("OpaqueEffect", Traits(has_effects=True))
+_register("OpaqueEffect", Traits(has_effects=True, flops=_flops))

@@ -42,6 +42,10 @@ def logical(value: Any, aval: Any) -> Any:
     return jax.random.key_data(value) if _is_key(aval) else value
 
 
+def from_logical(array: Any, aval: Any) -> Any:
+    return jax.random.wrap_key_data(array, dtype=aval.dtype) if _is_key(aval) else array
+
+
 def stored(value: Any, aval: Any) -> Any:
     """A JAX value as the graph's ops take it."""
     if _is_key(aval):
@@ -52,5 +56,5 @@ def stored(value: Any, aval: Any) -> Any:
 def restored(array: Any, aval: Any) -> Any:
     """The reverse of `stored`."""
     if _is_key(aval):
-        return jax.random.wrap_key_data(array, dtype=aval.dtype)
+        return from_logical(array, aval)
     return storage.from_storage(array, BY_NUMPY[aval.dtype])

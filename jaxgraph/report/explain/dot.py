@@ -131,7 +131,9 @@ class _Drawing:
             backend = f"{self._fusion.partitions[kernel.partition].device} {kernel.impl}"
         last = [("LayerName", op.name), ("LayerType", op.kind), ("BackendID", backend)]
         origins = [("For", origin) for origin in words.origins(op)]
-        fields = [("OpID", str(op.id)), *first, *parameters(op), *origins, *last]
+        inside = [("Inside", each.impl) for each in self._fusion.bodies.get(op.id, ())]
+        about = [*inside, *origins, ("Source", words.place(op))]
+        fields = [("OpID", str(op.id)), *first, *parameters(op), *about, *last]
         return _record(op.id, op.kind, fields, style)
 
 

@@ -9,6 +9,7 @@ from xml.etree.ElementTree import Element, tostring
 from jaxgraph.driver.environment import environment
 from jaxgraph.driver.explain.explanation import Explanation
 from jaxgraph.driver.results import CaseResult
+from jaxgraph.graph import Op
 from jaxgraph.report.explain import words
 from jaxgraph.report.explain.charts import bars, roofline_plot
 from jaxgraph.report.explain.markup import Child, el
@@ -92,6 +93,10 @@ def _body(explanation: Explanation, prefix: str) -> Iterator[Element]:
         _kernel_table(explanation, prefix),
         *(el("p", line, class_="faint") for line in words.profile_remarks(explanation)),
     )
+    if fusion.bodies:
+        yield _section("Inside loops and branches", _inner_table(explanation))
+    if fusion.lines:
+        yield _section("The kernels of each line", _table(*words.line_grid(fusion)))
     if explanation.ablations:
         grid = words.ablation_grid(fusion, explanation.ablations)
         yield _section("What each fusion is worth", _table(*grid))
@@ -111,7 +116,7 @@ def _kernel_table(explanation: Explanation, prefix: str) -> Element:
         (
             el("a", str(kernel.number), href=f"#{prefix}kernel-{kernel.number}"),
             el("span", kernel.label, class_=f"key {kernel.category}"),
-            ", ".join(f"{i}\N{NO-BREAK SPACE}{fusion.ops[i].kind}" for i in kernel.op_ids),
+            _op_list([fusion.ops[i] for i in kernel.op_ids]),
             size(kernel.bytes_read),
             size(kernel.bytes_written),
             operations(kernel.flops),
@@ -121,6 +126,21 @@ def _kernel_table(explanation: Explanation, prefix: str) -> Element:
     ]
     headings = ("kernel", "implementation", "ops", "reads", "writes", "operations")
     return _table((*headings, *(words.TIMING_HEADINGS if timed else ())), rows, 3)
+
+
+def _inner_table(explanation: Explanation) -> Element:
+    fusion = explanation.fusion
+    rows = [
+        (str(kernel.number), inner.impl, _op_list(inner.ops))
+        for kernel in fusion.kernels
+        for op_id in (() if kernel.is_copy else kernel.op_ids)
+        for inner in words.inside(fusion, kernel, op_id)
+    ]
+    return _table(("in kernel", "implementation", "ops"), rows, 3)
+
+
+def _op_list(ops: Sequence[Op]) -> str:
+    return ", ".join(f"{op.id}\N{NO-BREAK SPACE}{op.kind}" for op in words.shown(ops))
 
 
 def _finding(heading: str, lines: Sequence[str]) -> Element:

@@ -16,7 +16,7 @@ _MAX_VALUES = 8
 
 def parameters(op: Op) -> list[tuple[str, str]]:
     traits = traits_of(op)
-    has_named_axes = op.inputs[0].rank - 2 in _AXES and not traits.gradient_of
+    has_named_axes = op.inputs and op.inputs[0].rank - 2 in _AXES and not traits.gradient_of
     if has_named_axes and traits.convolves:
         return list(_convolution(op))
     if has_named_axes and traits.family == "pooling":

@@ -116,11 +116,12 @@ class _Picture:
 
     def _chips(self, kernel: KernelInfo) -> list[_Chip]:
         fusion, chips, x = self._fusion, [], float(self._left + _PAD)
-        for op_id in () if kernel.is_copy else kernel.op_ids:
-            op = fusion.ops[op_id]
-            lines = [f"{op.id} {op.kind}", words.name(op.name, _NAME_CHARS)]
-            lines += [_compact(op.outputs[0].type), words.role(fusion, kernel, op_id)]
-            is_first = fusion.homes[op_id][0] is kernel
+        for op in () if kernel.is_copy else words.shown([fusion.ops[i] for i in kernel.op_ids]):
+            place = words.place(op)
+            name = _end(words.name(op.name)) if place else words.name(op.name, _NAME_CHARS)
+            lines = [f"{op.id} {op.kind}", name, _end(place)]
+            lines += [_compact(op.outputs[0].type), words.role(fusion, kernel, op.id)]
+            is_first = fusion.homes[op.id][0] is kernel
             inputs = _inputs(fusion, op) if is_first else []
             chips.append(_Chip(op, inputs, [line for line in lines if line], x))
             x += chips[-1].width + _GAP
@@ -130,6 +131,7 @@ class _Picture:
         op, x = chip.op, chip.x + _PAD
         details = [f"{key}: {value}" for key, value in parameters(op)]
         details += [f"for {origin}" for origin in words.origins(op)]
+        details += filter(None, [words.place(op)])
         group = el(
             "g",
             el("title", "\n".join([words.op_title(op), words.name(op.name), *details])),
@@ -209,6 +211,11 @@ def _inputs(fusion: Fusion, op: Op) -> list[str]:
         lines = [counted(len(variables), "input")]
     constants = len(given) - len(variables)
     return [*lines, counted(constants, "constant")] if constants else lines
+
+
+def _end(path: str) -> str:
+    """The end of a scope or of a file's path says the most."""
+    return path if len(path) <= _NAME_CHARS else f"...{path[3 - _NAME_CHARS :]}"
 
 
 def _compact(tensor_type: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from jaxgraph.driver.environment import environment
 from jaxgraph.driver.explain.explanation import Explanation
 from jaxgraph.driver.explain.fusion import KernelInfo
+from jaxgraph.driver.explain.sources import locations
 from jaxgraph.graph import Op
 from jaxgraph.report.result_reader import SCHEMA
 
@@ -19,10 +20,13 @@ def to_record(explanation: Explanation) -> dict[str, Any]:
         "environment": environment(),
         "case": explanation.case,
         "notes": explanation.notes,
-        "ops": [
-            {**_op(op), "origins": [asdict(origin) for origin in op.origins]}
-            for op in fusion.graph.ops
+        "ops": [_with_origins(op) for op in fusion.graph.ops],
+        "bodies": [
+            {"op_id": i, "impl": each.impl, "ops": [_with_origins(op) for op in each.ops]}
+            for i, kernels in fusion.bodies.items()
+            for each in kernels
         ],
+        "lines": [asdict(line) for line in fusion.lines],
         "rewritten": [
             {**_op(each.op), "passes": each.passes, "op_ids": each.op_ids}
             for each in fusion.rewritten
@@ -74,7 +78,16 @@ def to_record(explanation: Explanation) -> dict[str, Any]:
 
 
 def _op(op: Op) -> dict[str, Any]:
-    return {"id": op.id, "kind": op.kind, "name": op.name}
+    return {
+        "id": op.id,
+        "kind": op.kind,
+        "name": op.name,
+        "location": next(iter(locations(op)), ""),
+    }
+
+
+def _with_origins(op: Op) -> dict[str, Any]:
+    return {**_op(op), "origins": [asdict(origin) for origin in op.origins]}
 
 
 def _kernel(explanation: Explanation, kernel: KernelInfo) -> dict[str, Any]:

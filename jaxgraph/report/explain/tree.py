@@ -11,9 +11,12 @@ from rich.text import Text
 from rich.tree import Tree
 
 from jaxgraph.driver.explain.explanation import Explanation
-from jaxgraph.driver.explain.fusion import Fusion, KernelInfo
+from jaxgraph.driver.explain.fusion import KernelInfo
+from jaxgraph.graph import Op
 from jaxgraph.report.explain import words
 from jaxgraph.report.text import printable, size
+
+_COLOURS = {"copy": "yellow", "xla": "cyan", "own": "green"}
 
 
 def print_explanation(console: Console, explanation: Explanation) -> None:
@@ -46,6 +49,8 @@ def _blocks(explanation: Explanation) -> Iterator[RenderableType]:
     fusion = explanation.fusion
     yield _tree(explanation)
     yield Text()
+    if fusion.lines:
+        yield _section("the kernels of each line", _table(words.line_grid(fusion)))
     for heading, lines in words.findings(fusion).items():
         yield _section(heading, *lines) if lines else Text(f"{heading}: none", "dim")
     yield Text(words.memory(fusion), "bold")
@@ -77,27 +82,31 @@ def _tree(explanation: Explanation) -> Tree:
         branches[move.partition].add(Text(line, "red"))
     for kernel in fusion.kernels:
         branch = branches[kernel.partition].add(_kernel_line(kernel))
-        for op_id in () if kernel.is_copy else kernel.op_ids:
-            branch.add(_op_line(fusion, kernel, op_id))
+        for op in () if kernel.is_copy else words.shown([fusion.ops[i] for i in kernel.op_ids]):
+            leaf = branch.add(_op_line(op, words.role(fusion, kernel, op.id)))
+            for inner in words.inside(fusion, kernel, op.id):
+                style = _COLOURS["xla" if inner.impl == "xla" else "own"]
+                twig = leaf.add(Text.assemble("inside: ", (inner.impl, f"bold {style}")))
+                for each in words.shown(inner.ops):
+                    twig.add(_op_line(each))
     return tree
 
 
 def _kernel_line(kernel: KernelInfo) -> Text:
-    colour = {"copy": "yellow", "xla": "cyan", "own": "green"}[kernel.category]
     return Text.assemble(
         f"kernel {kernel.number} ",
-        (kernel.label, f"bold {colour}"),
+        (kernel.label, f"bold {_COLOURS[kernel.category]}"),
         f"  {words.traffic(kernel)}",
         (f"  %{kernel.name}", "dim"),
     )
 
 
-def _op_line(fusion: Fusion, kernel: KernelInfo, op_id: int) -> Text:
-    op, role = fusion.ops[op_id], words.role(fusion, kernel, op_id)
-    origins = words.origins(op)
+def _op_line(op: Op, role: str = "") -> Text:
+    origins, place = words.origins(op), words.place(op)
     return Text.assemble(
         words.op_title(op),
         (f"  {words.name(op.name)}" if op.name else "", "italic"),
+        (f"  {place}" if place else "", "magenta"),
         (f"  -> {', '.join(f'{t.id}: {t.type}' for t in op.outputs)}", "dim"),
         (f"  ({role})" if role else "", "yellow"),
         (f"  (for {', '.join(origins)})" if origins else "", "blue"),

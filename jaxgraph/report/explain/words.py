@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import linecache
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
 from typing import NamedTuple
 
 from jaxgraph.driver.explain.ablation import Ablation
 from jaxgraph.driver.explain.explanation import Explanation
 from jaxgraph.driver.explain.fusion import Buffer, Fusion, KernelInfo, Rewritten
 from jaxgraph.driver.explain.reading import UNUSED
+from jaxgraph.driver.explain.sources import InnerKernel, file_and_line, locations
 from jaxgraph.driver.timing.rounds import CONFIDENCE
 from jaxgraph.graph import Op
 from jaxgraph.kernels.candidate import XLA
 from jaxgraph.report.text import counted, figure, operations, printable, size
 
 MAX_NAME = 200
+_MOST_CODE, _MOST_ORIGINS = 80, 2
 _CLOSE = 0.15  # how far the kernels' sum may lie from the whole without a remark
 
 
@@ -37,8 +43,54 @@ def op_title(op: Op) -> str:
 
 
 def origins(op: Op) -> list[str]:
-    """The user's ops that a pass turned into this one."""
-    return [f"op {x.id} {x.kind} {name(x.name)}".rstrip() for x in op.origins if x.passes]
+    """The user's ops that a pass turned into this one. A JAX function's go by their scopes."""
+    replaced = [x for x in op.origins if x.passes]
+    if len(replaced) <= _MOST_ORIGINS or not locations(op):
+        return [f"op {x.id} {x.kind} {name(x.name)}".rstrip() for x in replaced]
+    scopes = Counter(x.name.rpartition("/")[0] for x in replaced)
+    return [counted(n, "op") + (f" of {name(x)}" if x else "") for x, n in scopes.items()]
+
+
+def place(op: Op) -> str:
+    """Where a JAX function has it, as in `model.py:12,14`."""
+    files = defaultdict(list)
+    for file, line in sorted(map(file_and_line, locations(op))):
+        files[file].append(str(line))
+    return " ".join(f"{_file(file)}:{','.join(lines)}" for file, lines in files.items())
+
+
+def _file(file: str) -> str:
+    with suppress(OSError, ValueError):
+        file = str(Path(file).relative_to(Path.cwd()))
+    return name(file)
+
+
+def line_grid(fusion: Fusion) -> Grid:
+    rows = []
+    for each in fusion.lines:
+        file, line = file_and_line(each.location)
+        code = name(linecache.getline(file, line).strip(), _MOST_CODE)
+        rows.append((f"{_file(file)}:{line}", _spans(each.generated), _spans(each.xla), code))
+    return Grid(("line", "generated", "XLA's", "code"), rows, first_number=4)
+
+
+def _spans(numbers: Sequence[int]) -> str:
+    """Ascending numbers, as in `0-3 7`."""
+    runs = groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return " ".join(f"{x[0]}-{x[-1]}" if len(x) > 1 else str(x[0]) for x in spans)
+
+
+def shown(ops: Sequence[Op]) -> Sequence[Op]:
+    """A kernel's ops without its numbers, unless it has nothing else."""
+    return [op for op in ops if op.inputs] or ops
+
+
+def inside(fusion: Fusion, kernel: KernelInfo, op_id: int) -> Sequence[InnerKernel]:
+    """What a loop or a branch runs, under the one of its kernels that holds the bodies."""
+    homes = fusion.homes[op_id]
+    main = next((each for each in homes if each.has_bodies), homes[-1])
+    return fusion.bodies.get(op_id, ()) if kernel is main else ()
 
 
 def listed(noun: str, numbers: Iterable[int]) -> str:
@@ -76,6 +128,8 @@ def findings(fusion: Fusion) -> dict[str, list[str]]:
     """Under each heading, its lines."""
     through = f"through memory: {size(sum(buffer.nbytes for buffer in fusion.buffers))}"
     passed_over = list(_by_reason(fusion, _passed_over(fusion)))
+    declined = {i: why for i, why in fusion.declined.items() if i not in fusion.bodies}
+    rewritten = list(_raised(fusion) if fusion.lines else map(_fate, fusion.rewritten))
     return {
         through if fusion.buffers else "through memory": [
             f"{content(fusion, buffer)}  {buffer.type}  {size(buffer.nbytes)}, "
@@ -88,13 +142,13 @@ def findings(fusion: Fusion) -> dict[str, list[str]]:
             for kernel in fusion.kernels
             if kernel.is_copy
         ],
-        **({"ops rewritten": list(map(_fate, fusion.rewritten))} if fusion.rewritten else {}),
+        **({"ops rewritten": rewritten} if rewritten else {}),
         "ops removed": list(_by_reason(fusion, fusion.removed)),
         "ops computed twice, in whole or in part": [
             f"{op_title(fusion.ops[op_id])}  in {listed('kernel', numbers)}"
             for op_id, numbers in sorted(fusion.recomputed.items())
         ],
-        "generated kernels declined": list(_by_reason(fusion, fusion.declined)),
+        "generated kernels declined": list(_by_reason(fusion, declined)),
         **({"other kernels declined": passed_over} if passed_over else {}),
     }
 
@@ -118,10 +172,19 @@ def _fate(rewritten: Rewritten) -> str:
     return f"{title}: now in {listed('op', rewritten.op_ids)}, by {', '.join(rewritten.passes)}"
 
 
+def _raised(fusion: Fusion) -> Iterator[str]:
+    """A line for each new op, since a JAX user knows the many old ones only as a call."""
+    for op in fusion.graph.ops:
+        if passes := dict.fromkeys(each for origin in op.origins for each in origin.passes):
+            title = f"{op_title(op)}  {place(op)}".rstrip()
+            yield f"{title}: for {', '.join(origins(op))}, by {', '.join(passes)}"
+
+
 def _by_reason(fusion: Fusion, reasons: Mapping[int, str]) -> Iterator[str]:
     groups = defaultdict(list)
     for op_id, reason in reasons.items():
-        groups[fusion.ops[op_id].kind, reason].append(op_id)
+        if fusion.ops[op_id].inputs:  # a number has no work to account for
+            groups[fusion.ops[op_id].kind, reason].append(op_id)
     for (kind, reason), op_ids in groups.items():
         yield f"{listed('op', op_ids)} {kind}: {printable(reason)}"
 
