@@ -78,8 +78,7 @@ def _holds_data(default: Any) -> bool:
     """A random key does not count: a function that makes a case may well take one."""
     arrays = [x for x in jax.tree.leaves(default) if not isinstance(x, type)]
     return any(
-        hasattr(x, "shape") and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-        for x in arrays
+        hasattr(x, "shape") and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in arrays
     )
 
 

@@ -64,6 +64,7 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
         text, beside = to_json(graph), value_files.path_beside(file)
         is_outdated = not values and _belong_together(file, beside)
         if values:
+            value_files.require_replaceable(beside)
             write_atomically(beside, values)
         write_atomically(file, text)
         if is_outdated:  # or a server would take it for the new graph's constants

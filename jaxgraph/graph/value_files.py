@@ -6,6 +6,7 @@ The graph file ends an op's name with a digest of that file, so no other is ever
 import hashlib
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from jaxgraph.graph.model import Graph
 
 SUFFIX = ".safetensors"
 MARK = re.compile(r"@values=([0-9a-f]{32})")
+_OURS = {"written_by": "jaxgraph.save"}
 
 _TYPES: Mapping[str, DTypeLike] = {
     **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
@@ -33,13 +35,16 @@ _TYPES: Mapping[str, DTypeLike] = {
 }
 
 
-def encode_safetensors(arrays: Mapping[str, NDArray[Any]]) -> bytes:
+def encode_safetensors(
+    arrays: Mapping[str, NDArray[Any]], metadata: dict[str, str] | None = None
+) -> bytes:
     """The format has no 4-bit integers, so those become bytes."""
     return safetensors.numpy.save(
         {
             key: np.asarray(x, np.int8 if "int4" in x.dtype.name else None, order="C")
             for key, x in arrays.items()
-        }
+        },
+        metadata,
     )
 
 
@@ -62,7 +67,20 @@ def encode_values(graph: Graph) -> bytes:
     names = [t.name for t in graph.tensors.values() if t.name]
     by_name = len(set(names)) == len(names) and all(t.name[:1].isalpha() for t in values)
     arrays = {t.name if by_name else str(t.id): np.asarray(x) for t, x in values.items()}
-    return encode_safetensors(arrays) if arrays else b""
+    return encode_safetensors(arrays, _OURS) if arrays else b""
+
+
+def require_replaceable(path: Path) -> None:
+    """The name is not the user's choice, and a model's own weights often have it."""
+    if not path.is_file():
+        return
+    with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "np") as file:
+        if file.metadata() == _OURS:
+            return
+    raise GraphError(
+        f"its values would replace {path.name}, which was not saved with a graph",
+        hint="save the graph under another name, or remove that file",
+    )
 
 
 def digest(content: bytes) -> str:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 from command import jaxgraph as command
 from layer import assert_close, noise
 
@@ -108,3 +109,16 @@ def test_the_commands_find_them(saved, tmp_path, capsys):
     beside.unlink()
     outcome = command(capsys, "check", file)
     assert outcome.code and "model.safetensors is missing" in outcome.out + outcome.err
+
+
+def test_save_replaces_its_own_values_and_nobody_elses(tmp_path):
+    b = jaxgraph.Builder()
+    graph = b.build(b.input("x", [3]) * np.float32([1, 2, 3]))
+    for _ in range(2):
+        jaxgraph.save(graph, tmp_path / "ours.json")
+    theirs = safetensors.numpy.save({"weight": np.ones(3)})
+    (tmp_path / "model.safetensors").write_bytes(theirs)
+    with pytest.raises(jaxgraph.GraphError, match=r"would replace model\.safetensors"):
+        jaxgraph.save(graph, tmp_path / "model.json")
+    assert (tmp_path / "model.safetensors").read_bytes() == theirs
+    assert not (tmp_path / "model.json").exists()

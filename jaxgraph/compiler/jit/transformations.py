@@ -142,6 +142,7 @@ def _prune(used_results: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     closed = equation.params["jaxpr"]
     if not any(used_results) and not equation.effects:
         return [False] * len(equation.invars), None
+    jaxpr: Any
     jaxpr, used = partial_eval.dce_jaxpr(closed.jaxpr, used_results)
     if not isinstance(jaxpr, core.ClosedJaxpr):  # in newer JAX, every jaxpr has its constants
         jaxpr = core.ClosedJaxpr(jaxpr, closed.consts)

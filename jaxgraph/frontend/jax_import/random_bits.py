@@ -54,7 +54,7 @@ def _is_what_jax_draws() -> bool:
     """JAX does not promise to keep its streams from one version to the next."""
     words = np.array([[1], [2]], np.uint32)
     with jax.core.eval_context(), jax.threefry_partitionable(True), jax.transfer_guard("allow"):
-        key = jax.random.wrap_key_data(words.ravel(), impl="threefry2x32")
+        key = jax.random.wrap_key_data(jax.device_put(words.ravel()), impl="threefry2x32")
         drawn = jax.random.bits(key, (2, 3), np.uint32)
         ours = _threefry(words[0], words[1], np.arange(6, dtype=np.uint32))
         return np.array_equal(np.ravel(drawn), ours)
