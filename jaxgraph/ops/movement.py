@@ -65,7 +65,8 @@ def reshape(x: Array, *, shape: Ints, special_zero: bool, node: Op) -> Array:
     return x.reshape((*sizes, *x.shape[source.rank :]))
 
 
-def _permutation(node: Op) -> list[int]:
+def permutation(node: Op) -> list[int]:
+    """Of a StaticTranspose: the operand's axis for each of the result's."""
     rank = node.inputs[0].rank
     order = node.attrs["order"] or range(rank)[::-1]
     return [resolve_axis(axis, rank, "order entry") for axis in order]
@@ -73,7 +74,7 @@ def _permutation(node: Op) -> list[int]:
 
 def _order_in_place(node: Op, result: Tensor, orders: Orders) -> Order:
     """The result's memory order in which no element has to move."""
-    axes = _permutation(node)
+    axes = permutation(node)
     return tuple(axes.index(axis) for axis in orders[node.inputs[0].id])
 
 
@@ -86,7 +87,7 @@ def _order_in_place(node: Op, result: Tensor, orders: Orders) -> Order:
 )
 def transpose(x: Array, *, order: Ints, node: Op) -> Array:
     check_one_type(node)
-    rank, axes = node.inputs[0].rank, _permutation(node)
+    rank, axes = node.inputs[0].rank, permutation(node)
     if sorted(axes) != list(range(rank)):
         raise GraphError(f"order {list(order)} must name each of the {rank} axes once")
     return lax.transpose(x, (*axes, *range(rank, x.ndim)))

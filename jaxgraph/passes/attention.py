@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from jaxgraph.graph import Graph, Op, Tensor
 from jaxgraph.graph.editing import fresh_ids, passed_on, spliced
 from jaxgraph.ops import traits_of
+from jaxgraph.ops.movement import permutation
 from jaxgraph.passes.context import Context
 from jaxgraph.passes.scores import ScoreOps, downstream, score_ops, scoring_products, upstream_of
 
@@ -122,7 +123,7 @@ def _forward_readers(found: ScoreOps) -> list[Op]:
         if operand and op.kind != "StaticTranspose":
             key_axes[op.outputs[0].id] = key_axes[operand.id]
         elif operand:
-            for axis, source in enumerate(op.attrs["order"] or range(operand.rank)[::-1]):
+            for axis, source in enumerate(permutation(op)):
                 if _axis(operand, source) == key_axes[operand.id]:
                     key_axes[op.outputs[0].id] = _axis(op.outputs[0], axis)
 

@@ -48,6 +48,10 @@ def grouped_with_lengths(q, k, v):
     return attention(q, k, v, local_window_size=(20, 3), **lengths)
 
 
+def grouped_without_a_mask(q, k, v):
+    return attention(q, k, v)
+
+
 def in_bf16(*qkv):
     return attention(*(x.astype(jnp.bfloat16) for x in qkv), is_causal=True)
 
@@ -91,6 +95,7 @@ def own_keys(q, k, v):
 KEY_HEADS = {
     padded_flax: 4,
     grouped_with_lengths: 2,
+    grouped_without_a_mask: 2,
     in_bf16: 1,
     equinox_heads: 4,
     added_mask: 4,
@@ -113,10 +118,20 @@ def test_no_scores_and_no_mask_reach_memory(function):
     assert [t.type for t in written if t.size % TOKENS**2 == 0] == []
 
 
-@pytest.mark.parametrize("function", [padded_flax, grouped_with_lengths, keys_first])
+@pytest.mark.parametrize("function", [padded_flax, grouped_without_a_mask, keys_first])
 def test_values_and_gradients(function):
     step, qkv = training(function), operands(KEY_HEADS[function])
     assert_same(jaxgraph.jit(step)(qkv), jax.jit(step)(qkv))
+
+
+def test_a_maximum_that_is_transposed_otherwise_stays():
+    def shifted(x):
+        return jnp.exp(x.transpose(1, 0, 2) - x.max(-1, keepdims=True).reshape(8, 8, 1))
+
+    def mapped(x):
+        return jax.vmap(jax.nn.softmax, 1)(x), shifted(x + 1)
+
+    assert_same(jaxgraph.jit(mapped)(normal(8, 8, 8)), mapped(normal(8, 8, 8)))
 
 
 def test_memory_is_linear_under_an_outer_gradient():

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxgraph.graph import DType
@@ -281,9 +281,13 @@ class _AttentionWriter:
             mask.THRESHOLD: self.threshold.value,
         }
 
+        def rows() -> Iterable[Index]:
+            are_alike = not any(view.varies(1) for view in condition.views("load", "iota"))
+            return indices[:1] if are_alike else k.range(indices[0], indices[-1] + 1)
+
         def any_counts(key: Index) -> IrValue:
             counts = Variable(k.mask(0))
-            for row in k.range(indices[0], indices[-1] + 1):
+            for row in rows():
                 for first in (start + key + j for j in range(0, nr, k.lanes)):
                     lanes = Lanes(-1, live(k, first, self.length, nr))
                     is_negligible = k.evaluate(condition, [self.batch, row, first], lanes, bounds)
