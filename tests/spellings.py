@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
+import pytest
 from jax import lax
 
 ROWS, IMAGES = (3, 5, 12), (3, 4, 5, 12)
@@ -40,7 +41,8 @@ def linen_batch_norm(x, scale, bias, axis=-1):
 
 def with_nnx(kind, build, shape=ROWS, names=("scale", "bias")):
     def function(x, *parameters):
-        module = build(nnx.Rngs(0))
+        nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it lags behind the newest JAX
+        module = build(nnx)(rngs=nnx.Rngs(0))
         for name, parameter in zip(names, parameters, strict=True):
             setattr(module, name, nnx.Param(parameter))
         return module(x)
@@ -184,7 +186,7 @@ SPELLINGS = {
     "layer-linen-scale": linen("LayerNorm", nn.LayerNorm(use_bias=False), names=["scale"]),
     "layer-linen-bias": linen("LayerNorm", nn.LayerNorm(use_scale=False), names=["bias"]),
     "layer-linen-one-row": linen("LayerNorm", nn.LayerNorm(), (1, 12)),
-    "layer-nnx": with_nnx("LayerNorm", lambda rngs: nnx.LayerNorm(12, rngs=rngs)),
+    "layer-nnx": with_nnx("LayerNorm", lambda nnx: partial(nnx.LayerNorm, 12)),
     "layer-equinox": equinox("LayerNorm", lambda: eqx.nn.LayerNorm(12), ROWS, (12,), 2),
     "layer-equinox-planes": equinox(
         "LayerNorm", lambda: eqx.nn.LayerNorm((5, 12)), ROWS, (5, 12), 1
@@ -203,7 +205,7 @@ SPELLINGS = {
     ),
     "layer-fixed-variance": Spelling("LayerNorm", with_fixed_variance, has_gradient_op=False),
     "rms-linen": linen("RMSNorm", nn.RMSNorm(), names=["scale"]),
-    "rms-nnx": with_nnx("RMSNorm", lambda rngs: nnx.RMSNorm(12, rngs=rngs), names=["scale"]),
+    "rms-nnx": with_nnx("RMSNorm", lambda nnx: partial(nnx.RMSNorm, 12), names=["scale"]),
     "rms-equinox": equinox("RMSNorm", lambda: eqx.nn.RMSNorm(12), ROWS, (12,), 2),
     "rms-llama": Spelling("RMSNorm", like_llama, ROWS, ((12,),)),
     "rms-gemma": Spelling("RMSNorm", like_gemma, ROWS, ((12,),)),
@@ -215,7 +217,7 @@ SPELLINGS = {
         "GroupNorm", nn.GroupNorm(3, use_scale=False, use_bias=False), IMAGES, []
     ),
     "group-instance": linen("GroupNorm", nn.InstanceNorm(), IMAGES),
-    "group-nnx": with_nnx("GroupNorm", lambda rngs: nnx.GroupNorm(12, 3, rngs=rngs), IMAGES),
+    "group-nnx": with_nnx("GroupNorm", lambda nnx: partial(nnx.GroupNorm, 12, 3), IMAGES),
     "group-equinox": equinox("GroupNorm", lambda: eqx.nn.GroupNorm(3, 12), _PLANES, (12,), 1),
     "group-torch": Spelling("GroupNorm", groups_like_torch, _PLANES, _PAIR),
     "batch-linen": Spelling(_BATCH_NORM, linen_batch_norm, IMAGES, _PAIR),
