@@ -66,7 +66,7 @@ class _Importer:
 
         only_readers = _only_readers(jaxpr)
         sources: dict[Any, tuple[Any, Sequence[Tensor]]] = {}
-        for equation in jaxpr.eqns:
+        for equation in values.read_equations(jaxpr):
             here = self._place_of(equation, place)
             self.emit.name = "/".join(filter(None, [here.scope, equation.primitive.name]))
             self.emit.location = here.location
@@ -117,6 +117,8 @@ class _Importer:
         is_ours = name == FUSED and equation.params["options"] is None
         if is_ours or (is_call(equation) and not stays_apart(equation)):
             inner = inner_jaxpr(equation)
+            if plain := _plain_form(inner):
+                return site.trace(plain, *operands)
             if values.has_tensors_alone(inner):
                 if self._locate and not place.is_final and locations.is_part_of_jax(inner):
                     place = place._replace(is_final=True)
@@ -147,6 +149,14 @@ class _Importer:
             kind = "OpaqueElementwise"
             return [self.emit.elementwise(kind, *operands, dtype=site.dtype, equation=code)]
         return self.emit.multi_op("Opaque", operands, site.types, equation=code)
+
+
+def _plain_form(closed: Any) -> Callable[..., Any] | None:
+    """Newer versions of JAX take erf's slope from bit patterns, which no kernel or pass reads."""
+    name = getattr(closed, "jaxpr", closed).debug_info.func_name
+    if name == "exp_neg_sq" and locations.is_part_of_jax(closed):
+        return lambda x: jax.lax.exp(-jax.lax.square(x))
+    return None
 
 
 def _is_ordinary(site: Site, operands: Sequence[Tensor]) -> bool:

@@ -23,10 +23,17 @@ def is_tensor(aval: Any) -> bool:
     return is_static and (_is_key(aval) or aval.dtype in BY_NUMPY)
 
 
+def read_equations(jaxpr: Any) -> list[Any]:
+    """Those with an effect or a reader. Autodiff leaves unread zeros of a type that has no bits."""
+    read = {id(x) for equation in jaxpr.eqns for x in equation.invars}
+    read.update(map(id, jaxpr.outvars))
+    return [e for e in jaxpr.eqns if e.effects or not read.isdisjoint(map(id, e.outvars))]
+
+
 def has_tensors_alone(closed: Any) -> bool:
     """Whether a graph can hold all values of a jaxpr, with those of the jaxprs inside it."""
     jaxpr = getattr(closed, "jaxpr", closed)
-    made = (variable for equation in jaxpr.eqns for variable in equation.outvars)
+    made = (variable for equation in read_equations(jaxpr) for variable in equation.outvars)
     avals = {variable.aval for variable in (*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars, *made)}
     return all(map(is_tensor, avals))
 

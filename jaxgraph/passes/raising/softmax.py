@@ -101,7 +101,12 @@ def _raise(raising: Raising, logits: _Logits, shape: Shape, axis: int) -> bool:
         if not holders[kind] and draft.is_complete:
             break
         dims = goals[kind].dims
-        backward = gradients(probe, probe.latest, partial(logits.gradient, kind), dims)
+        dx_of = partial(logits.gradient, kind)
+        backward = gradients(probe, probe.latest, dx_of, dims)
+        if logits.mask and holders[kind] and not backward:
+            # The rule of `jax_softmax_custom_jvp` reads the result after its mask.
+            masked = probe.run(holders[kind][0])
+            backward = gradients(masked, masked.latest, dx_of, dims)
         if not (holders[kind] or backward):
             continue
         y_shape = shape if dims == probe.frame.dims else without(shape, [axis])
@@ -129,11 +134,19 @@ def _before_mask(gradient: Gradient, mask: Value | None) -> list[Value]:
     """The op may give anything where the mask then selects 0, if nothing else sees that."""
     if mask is None:
         return list(gradient.dx)
-    around, before = gradient.probe.around, []
+    around, values = gradient.probe.around, gradient.probe.values
+
+    def masks(op: Op) -> bool:
+        is_select = op.kind == "Select" and op.inputs[0] == mask.tensor
+        return is_select and around.number(op.inputs[2]) == 0
+
+    before = []
     for value in gradient.dx:
         op = around.graph.producers[value.tensor.id]
-        if op.kind == "Select" and op.inputs[0] == mask.tensor and op.inputs[1].size > 1:
-            dx = op.inputs[1]
-            if around.readers(dx) == (op,) and dx.id not in around.results:
-                before.append(gradient.probe.values[dx.id])
+        dx = values[op.inputs[1].id] if masks(op) else value
+        is_hidden = (
+            all(map(masks, around.readers(dx.tensor))) and dx.tensor.id not in around.results
+        )
+        if is_hidden and dx.dims == value.dims:
+            before.append(dx)
     return before

@@ -69,6 +69,12 @@ def divide(site: Site, a: Tensor, b: Tensor) -> Tensor:
     return emit.elementwise("Divide", a, b, dtype=site.dtype)
 
 
+@float_rule("one_minus_square")
+def one_minus_square(site: Site, x: Tensor) -> Sequence[Tensor]:
+    """The slope of tanh, in newer versions of JAX."""
+    return site.trace(lambda array: (1 + array) * (1 - array), x)
+
+
 @float_rule("max")
 def maximum(site: Site, a: Tensor, b: Tensor) -> Tensor:
     if x := _other_than(site, 0, a, b):
