@@ -20,7 +20,7 @@ def assert_agrees_with_kernels(function, *arguments):
 
 
 def test_an_nnx_model_trains_with_batch_statistics_and_dropout():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it may lag behind JAX
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(
         nnx.Conv(8, 16, (3, 3), use_bias=False, rngs=rngs),

@@ -9,6 +9,7 @@ import numpy as np
 TIMES_THEIRS = 4  # how many times as far from float64 as `jax.jit` a result may be
 # And so much more, relative to the result's size. In f32 it is what Winograd's convolution needs.
 FLOOR = {"float64": 1e-12, "float32": 4e-6, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+WITHOUT_LIBRARY = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_enable_fast_min_max": False}
 NEARBY = 4  # further sets of arguments, since one error can be small by luck
 
 
@@ -43,21 +44,29 @@ def judge(program, jit):
         with jax.enable_x64(True):
             exact = jax.tree.leaves(theirs(*_map_floats(_wide, arguments)))
         runs.append((run(ours, arguments)[0], run(theirs, arguments)[0], exact))
-    judgements = []
+    judgements, careful = [], []
+    if program.specials:  # XLA's library for reductions can lose a NaN in a maximum
+        careful = run(jax.jit(theirs, compiler_options=WITHOUT_LIBRARY), program.arguments)[0]
     for n in doubtful:
         results = [[_wide(leaves[n]) for leaves in each] for each in runs]
-        fault, share = _judge_floats(results, FLOOR[want[n].dtype.name], program.differentiated)
+        fault, share = _judge_specials(*results[0], *map(_wide, careful[n : n + 1]))
+        if not fault:
+            floor = FLOOR[want[n].dtype.name]
+            fault, share = _judge_floats(results, floor, program.differentiated)
         judgements.append(Judgement(fault and f"result {n}, {_type(want[n])}, {fault}", share))
     return max(judgements, key=lambda each: each.share)
 
 
+def _judge_specials(got, want, *others):
+    wrong = ~np.any([_same_kind(got, each) for each in (want, *others)], 0)
+    if not wrong.any():
+        return Judgement("")
+    at = tuple(map(int, np.argwhere(wrong)[0]))
+    return Judgement(f"has {got[at]} for {want[at]} at {at}, and {wrong.sum() - 1} more", np.inf)
+
+
 def _judge_floats(results, floor, has_kinks):
     """`results` holds ours, theirs and the exact one, for each set of arguments."""
-    got, want, exact = results[0]
-    if (wrong := ~(_same_kind(got, want) | _same_kind(got, exact))).any():
-        at = tuple(map(int, np.argwhere(wrong)[0]))
-        found = f"has {got[at]} for {want[at]} at {at}, and {wrong.sum() - 1} more such"
-        return Judgement(found, np.inf)
     ours, allowed = [], []
     for each in results:
         got, want, exact = (x[np.isfinite(each).all(0)] for x in each)

@@ -55,7 +55,23 @@ def _other_than(site: Site, number: float, a: Tensor, b: Tensor) -> Tensor | Non
 
 @float_rule("mul")
 def multiply(site: Site, a: Tensor, b: Tensor) -> Tensor:
-    return _other_than(site, 1, a, b) or site.emit.elementwise("Multiply", a, b, dtype=site.dtype)
+    simpler = _other_than(site, 1, a, b) or _masked(site, a, b) or _masked(site, b, a)
+    return simpler or site.emit.elementwise("Multiply", a, b, dtype=site.dtype)
+
+
+def _masked(site: Site, x: Tensor, factor: Tensor) -> Tensor | None:
+    """Under `jax.jit` a factor of booleans selects, unless it is broadcast or bf16.
+
+    Programs rely on it: one-hot labels times log-probabilities of -inf give 0 there, not NaN.
+    """
+    emit, dtype = site.emit, site.dtype
+    convert = emit.producer(emit.unreshaped(factor), "Convert")
+    if not convert or convert.inputs[0].dtype is not DType.boolean or dtype is DType.bf16:
+        return None
+    if factor.shape != site.shape or x.dtype != dtype:
+        return None
+    mask = emit.reshape(convert.inputs[0], site.shape)
+    return emit.elementwise("Select", mask, x, emit.constant(0, dtype), dtype=dtype)
 
 
 @float_rule("div")
