@@ -94,6 +94,15 @@ def test_blocks_are_skipped_only_under_a_mask_that_hides_them(masked):
 
 
 @needs_kernels
+@pytest.mark.parametrize("vector", ["q", "k"])
+def test_a_vector_in_the_first_product(vector):
+    b = Builder()
+    q, k = (b.input(name, [64] if name == vector else [3, 64, 64]) for name in "qk")
+    result = check(b.build(b.op("SoftMax", q @ k, axis=-1) @ b.input("v", [64, 16])))
+    assert result.status == "PASSED", result.message
+
+
+@needs_kernels
 def test_memory_is_linear_in_the_sequence():
     def bytes_needed(tokens):
         graph = attention(1, 1, tokens, tokens, 64, causal=True)

@@ -118,6 +118,14 @@ class Frame:
             raise Declined(_TRANSPOSED)
         return indexed_as_placeholders(x, self.shape)
 
+    def scores(self, softmax: Op) -> Expr:
+        """A SoftMax's operand."""
+        scores = self.value(softmax.inputs[0])
+        self._require_keys(softmax, scores)
+        if {x.name for x in scores.placeholders()} != {PRODUCT}:
+            raise Declined("the scores depend on their own gradient")
+        return self.arranged(scores)
+
     def row_terms(self, gradient: Op) -> Expr:
         """What a SoftMaxBackward sums over the keys."""
         dy, y = map(self.value, gradient.inputs)

@@ -12,6 +12,7 @@ from jaxgraph.kernels.cpu.attention.frame import Frame, Reader, one_per_batch, s
 from jaxgraph.kernels.cpu.attention.operands import AttentionRegion
 from jaxgraph.kernels.cpu.attention.problem import (
     GRADIENT,
+    PROBABILITY,
     PRODUCT,
     Attention,
     AttentionGradient,
@@ -76,7 +77,7 @@ def _forward(region: AttentionRegion, found: ScoreOps, frame: Frame, reader: Rea
     # These types change no value by more than the product's own rounding.
     while (unrounded := without_rounding(plain, DType.bf16, DType.f16)) is not plain:
         plain = unrounded
-    if len({x.name for x in reader.weights.placeholders()}) > 1:
+    if {x.name for x in reader.weights.placeholders()} != {PROBABILITY}:
         raise Declined("the probabilities meet the scores again")
     (result,) = _results(region, found, [reader])
     statistics = softmax.outputs[1:]
@@ -85,7 +86,7 @@ def _forward(region: AttentionRegion, found: ScoreOps, frame: Frame, reader: Rea
         queries=scoring.left.reshape(*shape[:2], -1),
         keys=one_per_batch(keys, rows),
         values=one_per_batch(reader.other, rows),
-        scores=_scores(frame, softmax).reshape(*shape),
+        scores=_by_reciprocals(frame.scores(softmax)).reshape(*shape),
         weights=None if plain.op == "placeholder" else reader.weights.reshape(*shape),
         result=_in_order(reader.lines.by_row(result).reshape(*shape[:2], -1)),
         statistics=next((_in_order(x.reshape(*shape[:2], 1)) for x in stores), None),
@@ -152,7 +153,7 @@ def _backward(
     )
     problem = AttentionGradient(
         sources=dict(zip((PRODUCT, GRADIENT), sources, strict=False)),
-        scores=in_rows(_scores(frame, softmax)) if softmax else None,
+        scores=in_rows(_by_reciprocals(frame.scores(softmax))) if softmax else None,
         row_terms=in_rows(frame.row_terms(gradient)) if gradient else None,
         over_keys=[mixing(reader, result) for reader, result in pairs if reader.over_keys],
         over_rows=[mixing(reader, result) for reader, result in pairs if not reader.over_keys],
@@ -190,10 +191,6 @@ def _in_splits(
 
 def _by_batch(scoring: Product) -> Expr:
     return scoring.with_rows(1).right
-
-
-def _scores(frame: Frame, softmax: Op) -> Expr:
-    return _by_reciprocals(frame.arranged(frame.value(softmax.inputs[0])))
 
 
 def _in_order(store: Expr) -> Expr:
