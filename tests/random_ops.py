@@ -127,6 +127,11 @@ def convert(g, kind, x):
     return g.op(kind, g.op(kind, x, dtype=g.choice(["s32", "s8", "boolean"])), dtype=g.dtype)
 
 
+@recipe("CheckRange")
+def check_range(g, kind, x):
+    return g.op("Add", x, g.op(kind, g.new(x.shape, "s8"), min=-128, max=127), dtype=g.dtype)
+
+
 @recipe("Select")
 def select(g, kind, x):
     branches = g.sample([x, g.operand(broadcastable(g, x.shape))], 2)

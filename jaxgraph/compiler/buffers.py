@@ -37,7 +37,8 @@ def private_copy(array: Any, device: Device) -> jax.Array:
     """`array` on `device`, in memory that no caller can reach."""
     copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
-    placed: jax.Array = jax.device_put(copy, device)
+    with jax.enable_x64(True):  # or JAX would narrow it
+        placed: jax.Array = jax.device_put(copy, device)
     return placed
 
 
@@ -46,7 +47,8 @@ def writable_copy(array: NDArray[Any], sharding: jax.sharding.Sharding) -> jax.A
     block = aligned_empty((array.nbytes + array.itemsize,), np.uint8)
     unaligned = block[array.itemsize :].view(array.dtype).reshape(array.shape)  # so XLA must copy
     unaligned[...] = array
-    copy: jax.Array = jax.device_put(unaligned, sharding).block_until_ready()
+    with jax.enable_x64(True):
+        copy: jax.Array = jax.device_put(unaligned, sharding).block_until_ready()
     return copy
 
 

@@ -33,7 +33,7 @@ def as_f32(x: Array) -> Array:
 
 def narrow(x: Array, dtype: DType) -> Array:
     """`x` in an op's output type: rounded to nearest even, and saturated if that is an integer."""
-    if dtype is DType.s64 or x.dtype == dtype.numpy:  # s64 is only ever moved, as word pairs
+    if dtype is DType.s64 or x.dtype == dtype.numpy:  # s64 may be in word pairs
         return x
     if dtype.is_integer:
         limits = ml_dtypes.iinfo(dtype.numpy)

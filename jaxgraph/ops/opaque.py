@@ -3,13 +3,14 @@
 It is code, so such an op exists only in memory. The importer registers their kinds.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import jax
 
-from jaxgraph.graph import Graph, Op, Shape, Tensor
+from jaxgraph.graph import DType, Graph, Op, Shape, Tensor
 
 Function: TypeAlias = Callable[..., Sequence[jax.Array]]  # on arrays in storage form
 
@@ -37,6 +38,22 @@ class Equation:
 
     def __repr__(self) -> str:
         return self.key
+
+
+def needs_x64(ops: Iterable[Op]) -> bool:
+    """Whether JAX would narrow some of their values. Our own kinds hold s64 in word pairs."""
+    for op in ops:
+        types, equation = {t.dtype for t in (*op.inputs, *op.outputs)}, equation_of(op)
+        if types & {DType.f64, DType.u64, DType.c128} or (equation and DType.s64 in types):
+            return True
+        if equation and any(needs_x64(body.graph.ops) for body in equation.bodies):
+            return True
+    return False
+
+
+def x64_if(is_needed: bool) -> AbstractContextManager[Any]:
+    """It holds for this thread alone."""
+    return jax.enable_x64(True) if is_needed else nullcontext()
 
 
 def equation_of(node: Op) -> Equation | None:

@@ -14,6 +14,7 @@ import jax
 from jaxgraph.graph import Attr, DType, FpMath, GraphError, Op, Tensor
 from jaxgraph.graph.dtypes import FILE_TYPES
 from jaxgraph.graph.errors import suggest
+from jaxgraph.ops import storage
 from jaxgraph.ops.attributes import Attribute
 from jaxgraph.ops.numerics import isolate_high_rank, narrow, widen
 from jaxgraph.ops.traits import Role, Traits
@@ -49,6 +50,7 @@ class OpDef:
     results: Sequence[DTypes]  # the last entry holds for any further results
     default_results: Callable[[Op], Sequence[DType]]
     widens: bool
+    computes_s64: bool
     keywords: Collection[str]
     traits: Traits
 
@@ -112,6 +114,7 @@ def op(
     default_results: Callable[[Op], Sequence[DType]] = like_first_input,
     attrs: Mapping[str, Attribute] | None = None,
     widens: bool = True,
+    computes_s64: bool = False,
     built_in: bool = True,
 ) -> Callable[[Function], Function]:
     """Register a JAX function as an op kind.
@@ -128,8 +131,14 @@ def op(
         default_results: The outputs that the builder gives an op unless told otherwise.
         attrs: Further attributes, which the function reads from `node`.
         widens: Whether float inputs arrive as f32.
+        computes_s64: Whether s64 may stand wherever s32 may. It then arrives as int64, not as
+            word pairs, except in the role of an index.
         built_in: False for a user's kind, whose code may differ from one process to the next.
     """
+
+    def admitted(dtypes: DTypes) -> DTypes:
+        is_added = computes_s64 and DType.s32 in dtypes and DType.s64 not in dtypes
+        return (*dtypes, DType.s64) if is_added else dtypes
 
     def register(function: Function) -> Function:
         if kind in OPS or kind in ("End", "Wildcard") or not kind.isidentifier():
@@ -141,14 +150,15 @@ def op(
         OPS[kind] = OpDef(
             kind,
             function,
-            operands={p.name: (types or {}).get(p.name, FLOATS) for p in inputs},
+            operands={p.name: admitted((types or {}).get(p.name, FLOATS)) for p in inputs},
             min_inputs=sum(p.default is p.empty for p in inputs),
             max_inputs=math.inf if variadic else len(inputs),
             attrs={p.name: _attribute(p) for p in keywords if p.name not in _CONTEXT}
             | dict(attrs or {}),
-            results=results,
+            results=list(map(admitted, results)),
             default_results=default_results,
             widens=widens,
+            computes_s64=computes_s64,
             keywords=[p.name for p in keywords],
             traits=replace(traits, built_in=built_in),
         )
@@ -206,7 +216,26 @@ def reduction_length(op: Op) -> int:
 
 def lower_op(op: Op, operands: Sequence[jax.Array], fpmath: FpMath) -> list[jax.Array]:
     """The results of `op`, at logical shapes and in its output types."""
-    returned = OPS[op.kind].call(op, operands, fpmath)
+    spec = OPS[op.kind]
+    data = [n for n in range(len(op.inputs)) if spec.traits.role(n) not in ("index", "condition")]
+    types = {op.inputs[n].dtype for n in data}
+    if not spec.computes_s64 or DType.s64 not in (*types, op.outputs[0].dtype):
+        return _apply(spec, op, operands, fpmath)
+    if len(types) > 1 or (
+        spec.traits.family != "unary" and op.outputs[0].dtype not in (*types, DType.boolean)
+    ):
+        raise GraphError("s64 does not mix with other types", hint="Convert changes a type")
+    with jax.enable_x64(True):
+        wide = [
+            storage.from_storage(x, t.dtype) if n in data else x
+            for n, (x, t) in enumerate(zip(operands, op.inputs, strict=True))
+        ]
+        results = zip(_apply(spec, op, wide, fpmath), op.outputs, strict=True)
+        return [storage.to_storage(y, t.dtype) for y, t in results]
+
+
+def _apply(spec: OpDef, op: Op, operands: Sequence[jax.Array], fpmath: FpMath) -> list[jax.Array]:
+    returned = spec.call(op, operands, fpmath)
     results = returned if isinstance(returned, tuple | list) else [returned]
     if len(results) < len(op.outputs):
         raise GraphError(

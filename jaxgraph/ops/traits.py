@@ -87,6 +87,7 @@ class Traits:
     permutes: bool = False  # whether it moves elements out of their row-major order
     embeds: bool = False  # whether its inputs are parts of its result, so smaller but not repeated
     cheap: bool = False  # so that each of several readers may repeat it
+    checks_range: bool = False  # whether a call fails unless its input lies from `min` to `max`
     has_effects: bool = False  # so that it runs in every call, even on constants
 
     # The memory order that suits a result, given those of the tensors before it.

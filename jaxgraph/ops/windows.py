@@ -58,7 +58,7 @@ class Window:
             window = replace(window, pads_begin=begin, pads_end=end)
         elif op.attrs["auto_pad"] != "VALID":
             sizes = zeros if spreads else _large_side(op)
-            window = window._padded_to_same(sizes, upper=op.attrs["auto_pad"] == "SAME_UPPER")
+            window = window.padded_to_same(sizes, upper=op.attrs["auto_pad"] == "SAME_UPPER")
 
         if spreads:
             extra = _per_axis("output_padding", op.attrs["output_padding"] or zeros, rank, 0)
@@ -117,7 +117,7 @@ class Window:
         axes = zip(large, self.pads, self.spans, strict=True)
         return tuple(size + sum(pads) - span for size, pads, span in axes)
 
-    def _padded_to_same(self, large: Shape, *, upper: bool) -> Window:
+    def padded_to_same(self, large: Shape, *, upper: bool) -> Window:
         axes = zip(large, self.strides, self.spans, strict=True)
         totals = [max(span - (size % stride or stride), 0) for size, stride, span in axes]
         less, more = tuple(t // 2 for t in totals), tuple(t - t // 2 for t in totals)

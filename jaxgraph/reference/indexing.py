@@ -64,6 +64,11 @@ def dynamic_update_slice(x: Array, update: Array, *starts: Array, axes: Ints, op
     return result
 
 
+@register("CheckRange", exact=True)
+def check_range(x: Array, *, min: int, max: int) -> Any:
+    return x.astype(np.int64).clip(min, max).astype(np.int32)
+
+
 def _places(x: Array, indices: Sequence[Array], op: Op) -> tuple[list[Array], Array]:
     """For each gathered element: its clipped position along every axis, and if it is in range."""
     axis, shared = op.attrs["axis"] % x.ndim, op.attrs["batch_dims"]
@@ -98,7 +103,7 @@ def gather(x: Array, *indices: Array, mode: str, op: Op) -> Any:
 def scatter(x: Array, updates: Array, *indices: Array, reduction: str, mode: str, op: Op) -> Array:
     (places, in_range), dtype = _places(x, indices, op), op.inputs[0].dtype
     if reduction == "set" or not dtype.is_float:
-        updates = store(updates, dtype).astype(np.float64)
+        updates = store(updates, dtype).astype(x.dtype)
     *places, updates, kept = np.broadcast_arrays(*places, updates, in_range | (mode == "clip"))
     result, where = x.copy(), tuple(place[kept] for place in places)
     if reduction == "set":
@@ -113,8 +118,8 @@ def top_k(x: Array, *, k: int, axis: int) -> tuple[Array, Array]:
     """In the total order of floats, where -0 is less than 0, and a NaN lies beyond infinity."""
     wide = x.astype(np.float64)
     sizes = np.abs(wide).view(np.int64)
-    ranks = np.where(np.signbit(wide), -1 - sizes, sizes)
-    positions = np.argsort(-ranks, axis, kind="stable").take(range(k), axis)
+    ranks = x if x.dtype == np.int64 else np.where(np.signbit(wide), -1 - sizes, sizes)
+    positions = np.argsort(~ranks, axis, kind="stable").take(range(k), axis)
     return np.take_along_axis(x, positions, axis), positions.astype(np.int32)
 
 

@@ -46,8 +46,11 @@ def walk(graph: Graph, inputs: Mapping[int, Any], step: Step) -> dict[int, Array
 def evaluate(op: Op, operands: Sequence[Array]) -> list[Array]:
     """The op's results, computed in float64 and held in f32, not yet in their declared types."""
     reference = lookup(op)
-    if reference.elementwise:
-        results: Sequence[Array] = [_in_blocks(reference, op, operands)]
+    results: Sequence[Array]
+    if any(t.dtype is DType.s64 for t in (*op.inputs[:1], *op.outputs[:1])):
+        results = reference(op, operands)  # float64 would not hold them
+    elif reference.elementwise:
+        results = [_in_blocks(reference, op, operands)]
     elif reference.exact:
         results = reference(op, operands)
     elif op.outputs[0].size > BATCH and reference.batch_axes and (axes := reference.batch_axes(op)):
@@ -71,6 +74,8 @@ def store(value: Array, dtype: DType) -> Array:
         stored = np.empty(value.shape, dtype.numpy)
         for piece, out in blocks([value], stored):
             out[...] = np.rint(np.where(np.isnan(piece), 0, piece)).clip(limits.min, limits.max)
+            if dtype.bits == 64:  # no float64 is its largest value
+                out[piece >= limits.max] = limits.max
         return stored
     with np.errstate(all="ignore"):
         if dtype.is_float:

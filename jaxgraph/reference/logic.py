@@ -13,6 +13,8 @@ def low_bits(x: Array, dtype: DType) -> Any:
     """Of 64-bit integers: what a type of fewer bits keeps."""
     if dtype is DType.boolean:
         return x & 1
+    if dtype is DType.s64:
+        return x
     lowest = -(2 ** (dtype.bits - 1)) if dtype.startswith("s") else 0
     return (x - lowest) % 2**dtype.bits + lowest
 
@@ -32,7 +34,9 @@ def _convert(x: Array, *, op: Op) -> Any:
     source, target = op.inputs[0].dtype, op.outputs[0].dtype
     if not target.is_integer:
         return x != 0 if target is DType.boolean else x
-    return np.trunc(x) if source.is_float else low_bits(x.astype(np.int64), target)
+    if source.is_float:
+        return np.trunc(x.astype(np.float64))
+    return low_bits(x.astype(np.int64), target)
 
 
 _FORMULAS: dict[str, Callable[..., Any]] = {

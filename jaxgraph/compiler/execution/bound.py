@@ -18,6 +18,7 @@ from jaxgraph.compiler.partitions.partition import Partition
 from jaxgraph.compiler.partitions.transfers import place_inputs
 from jaxgraph.kernels.backends import backend_for
 from jaxgraph.kernels.orders import to_logical, to_physical
+from jaxgraph.ops.opaque import x64_if
 
 
 class Bound:
@@ -47,7 +48,7 @@ class Bound:
             self._schedule.append(
                 PartitionCall(partition, partition.bound, resident, operand_keys, list(written))
             )
-        self._last_ids = [t.id for t in executable.graph.outputs]
+        self._last_ids = [t.id for t in executable.plan.graph.outputs]
         self._fill(list(self._written), np.zeros)
         jax.block_until_ready([*self._values.values(), *self._placed_inputs.values()])
 
@@ -92,7 +93,7 @@ class Bound:
         if not self._ran:
             self()
         orders = self.executable.plan.orders
-        with self._lock:
+        with self._lock, x64_if(self.executable.needs_x64):
             copies = {i: to_logical(self._values[i], orders[i]).copy() for i in self._last_ids}
             return renamed(self.executable.hand_over(jax.block_until_ready(copies)), self._names)
 
@@ -105,7 +106,11 @@ class Bound:
     def _run(self) -> None:
         values, executable = self._values, self.executable
         copies = dict(self._placed_inputs) if executable.placed or events.listeners else None
-        run_schedule(self._schedule, values, executable.transfers, copies, waits=False)
+        if executable.needs_x64:  # a tiny graph would notice even an idle context
+            with jax.enable_x64(True):
+                run_schedule(self._schedule, values, executable.transfers, copies, waits=False)
+        else:
+            run_schedule(self._schedule, values, executable.transfers, copies, waits=False)
         for tensor_id in self._last_ids:
             values[tensor_id].block_until_ready()
 

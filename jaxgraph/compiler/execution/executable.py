@@ -12,6 +12,7 @@ from jaxgraph.compiler import buffers, events, traces
 from jaxgraph.compiler.arguments import Results
 from jaxgraph.compiler.cache import artefacts
 from jaxgraph.compiler.devices import find_device
+from jaxgraph.compiler.execution import ranges
 from jaxgraph.compiler.execution.constants import Constants
 from jaxgraph.compiler.execution.schedule import PartitionCall, finish, run_schedule
 from jaxgraph.compiler.options import Options
@@ -24,18 +25,27 @@ from jaxgraph.graph import DType, Graph
 from jaxgraph.kernels.backends import backend_for
 from jaxgraph.kernels.step import generated_code
 from jaxgraph.ops import storage
+from jaxgraph.ops.opaque import needs_x64, x64_if
 
 _CODE_BYTES_PER_STEP = 256 << 10  # an estimate, for the cache's bound
 
 
 class Executable:
     def __init__(self, graph: Graph, constants: Constants, options: Options, declared: bool):
+        self.needs_x64 = needs_x64(graph.ops)
+        with x64_if(self.needs_x64):
+            self._build(graph, constants, options, declared)
+
+    def _build(self, graph: Graph, constants: Constants, options: Options, declared: bool) -> None:
         if events.listeners:  # they are told compile times, which must be true ones
             options = replace(options, disk_cache=False)
         start, disk = time.perf_counter(), options.disk
         traces.note_signature()
         graph, options = optimized(graph, constants.given, options)
         self.graph, self.device = graph, find_device(options.engine)
+        self._output_ids = [t.id for t in graph.outputs]
+        self._wide = [t for t in graph.outputs if t.dtype == DType.s64]
+        graph, self._checked = ranges.exposed(graph)
         cache = partial(artefacts.object_code, disk)
         with backend_for(self.device).compiling_ahead(cache):
             self.plan = make_plan(graph, constants.given, options, declared)
@@ -55,13 +65,11 @@ class Executable:
         self.transfers = find_transfers(self.partitions)
         self.placed = any(partition.device != self.device for partition in self.partitions)
         self._generated = bool(generated_code(self.plan.steps))
-        self._output_ids = [t.id for t in graph.outputs]
-        self._wide = [t for t in graph.outputs if t.dtype == DType.s64]
         self._schedule: list[PartitionCall] = []  # of a plain call
         self._prepare_buffers(constants.given)
         in_one = len(self.partitions) == 1 and self.partitions[0].outputs == graph.outputs
-        special = self.placed or self._wide or self._staged_ids or self._recyclers
-        self._is_simple = in_one and not special
+        special = self.placed or self._wide or self._staged_ids or self._recyclers or self._checked
+        self._is_simple = in_one and not special and not self.needs_x64
         planning_ms = (time.perf_counter() - start) * 1e3 + shared_ms
         for partition in self.partitions:
             partition.planning_ms = planning_ms * len(partition.steps) / len(self.plan.steps)
@@ -97,13 +105,15 @@ class Executable:
         addresses = {i: buffers.Address(values[i]) for i in self._addressed}
         values |= {i: address.operand() for i, address in addresses.items()}
         copies: Copies | None = {} if self.placed or events.listeners else None
-        run_schedule(self._schedule, values, self.transfers, copies, waits)
+        with x64_if(self.needs_x64):
+            run_schedule(self._schedule, values, self.transfers, copies, waits)
         for address in addresses.values():
             address.release()
         self._staging.give_back(staged)
         return self.hand_over(values)
 
     def hand_over(self, values: Mapping[int, jax.Array]) -> Results:
+        ranges.check(self._checked, values, self.graph.source)
         outputs = {i: values[i] for i in self._output_ids}
         for tensor in self._wide:
             outputs[tensor.id] = storage.from_storage(outputs[tensor.id], tensor.dtype)
@@ -111,7 +121,7 @@ class Executable:
 
     def _plain_schedule(self) -> list[PartitionCall]:
         last_reader = {t.id: p for p in self.partitions for t in p.inputs}
-        kept = set(self._output_ids)
+        kept = {t.id for t in self.plan.graph.outputs}
         schedule = []
         for partition, resident in zip(self.partitions, self.resident, strict=True):
             reads, writes = [t.id for t in partition.inputs], [t.id for t in partition.outputs]

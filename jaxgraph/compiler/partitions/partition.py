@@ -25,6 +25,7 @@ from jaxgraph.kernels.backends import backend_for
 from jaxgraph.kernels.orders import to_logical, to_physical
 from jaxgraph.kernels.step import ADDRESS, SCOPE, Step
 from jaxgraph.ops import storage
+from jaxgraph.ops.opaque import needs_x64, x64_if
 
 Originals = dict[Hashable, tuple[jax.stages.Compiled, list[str]]]  # each with its steps' scopes
 _ids = itertools.count(100_000)
@@ -128,7 +129,9 @@ class Partition:
     def allocator(self) -> jax.stages.Compiled:
         """Gives fresh buffers for the outputs."""
         specs = [self.spec(t) for t in self.outputs]
-        lowered = jax.jit(lambda: self._unwritten(specs), out_shardings=specs[0].sharding).lower()
+        allocate = jax.jit(lambda: self._unwritten(specs), out_shardings=specs[0].sharding)
+        with x64_if(needs_x64(self.ops)):
+            lowered = allocate.lower()
         return artefacts.xla_executable(self.disk, lowered, (), self.device, None)
 
     def _unwritten(
@@ -164,10 +167,9 @@ class Partition:
     def _compile(
         self, reuse: bool, by_address: bool, spare_bytes: Sequence[int] = ()
     ) -> jax.stages.Compiled:
-        lowered, options = (
-            self.traced(reuse, by_address, spare_bytes).lower(),
-            XLA_OPTIONS.get(self.device.platform),
-        )
+        with x64_if(needs_x64(self.ops)):
+            lowered = self.traced(reuse, by_address, spare_bytes).lower()
+        options = XLA_OPTIONS.get(self.device.platform)
         build = partial(
             artefacts.xla_executable, self.disk, lowered, self.steps, self.device, options
         )

@@ -54,7 +54,7 @@ def from_jax(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Grap
     if not body.results:
         raise GraphError("the function returns no array", source=source)
     outputs = [_joined("output", path) for path, _ in jax.tree.flatten_with_path(result)[0]]
-    graph = _with_outputs(body, outputs)
+    graph = with_outputs(body, outputs)
     examples = {
         tensor.id: np.asarray(values.logical(leaves[n], aval), tensor.dtype.numpy)
         for n, tensor, aval in zip(traced, graph.inputs, closed.in_avals, strict=False)
@@ -86,7 +86,7 @@ def _joined(first: str, path: Sequence[Any]) -> str:
     )
 
 
-def _with_outputs(body: Body, names: Sequence[str]) -> Graph:
+def with_outputs(body: Body, names: Sequence[str]) -> Graph:
     """Each result as an output of its own. The mark of the last effect, if any, follows them."""
     graph, (op_ids, tensor_ids) = body.graph, fresh_ids(body.graph)
     unclaimed, copies, outputs = {t.id: t for t in graph.outputs}, [], list[Tensor]()

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxgraph.frontend.jax_import import locations, opaque, random_bits, values
+from jaxgraph.frontend.jax_import import graph_ops, locations, opaque, random_bits, values
 from jaxgraph.frontend.jax_import.control_flow import control_flow, stays_apart
 from jaxgraph.frontend.jax_import.emitter import Emitter
 from jaxgraph.frontend.jax_import.rules import RULES, Site
@@ -30,14 +30,19 @@ class _Place(NamedTuple):
     is_final: bool = False  # whether the lines inside the body are not to be believed
 
 
-def import_jaxpr(closed: Any, names: Sequence[str] = (), locate: bool = False) -> Body:
-    """The jaxpr must pass `has_tensors_alone`. `names` are those of its arguments."""
-    return _Importer(locate).body(closed, names, _Place())
+def import_jaxpr(
+    closed: Any, names: Sequence[str] = (), locate: bool = False, scopes_alone: bool = False
+) -> Body:
+    """The jaxpr must pass `has_tensors_alone`. `names` are those of its arguments.
+
+    Under `scopes_alone`, an op is named for its equation's outermost `jax.named_scope`.
+    """
+    return _Importer(locate, scopes_alone).body(closed, names, _Place())
 
 
 class _Importer:
-    def __init__(self, locate: bool) -> None:
-        self.emit, self._locate = Emitter(), locate
+    def __init__(self, locate: bool, scopes_alone: bool) -> None:
+        self.emit, self._locate, self._scopes_alone = Emitter(), locate, scopes_alone
         self._arrays: dict[int, tuple[Any, Tensor]] = {}  # by identity, those closed over
         self._values: dict[int, Any] = {}
         self._last_effect: list[Tensor] = []
@@ -68,7 +73,8 @@ class _Importer:
         sources: dict[Any, tuple[Any, Sequence[Tensor]]] = {}
         for equation in values.read_equations(jaxpr):
             here = self._place_of(equation, place)
-            self.emit.name = "/".join(filter(None, [here.scope, equation.primitive.name]))
+            primitive = "" if self._scopes_alone else equation.primitive.name
+            self.emit.name = "/".join(filter(None, [here.scope, primitive]))
             self.emit.location = here.location
             operands = list(map(read, equation.invars))
             site = Site(
@@ -86,6 +92,8 @@ class _Importer:
         return list(map(read, jaxpr.outvars))
 
     def _place_of(self, equation: Any, outer: _Place) -> _Place:
+        if self._scopes_alone and (scopes := equation.source_info.name_stack.stack):
+            return outer if outer.is_final else _Place(scopes[0].name, is_final=True)
         if not self._locate or outer.is_final:
             return outer
         scope = "/".join(filter(None, [outer.scope, str(equation.source_info.name_stack)]))
@@ -98,7 +106,7 @@ class _Importer:
 
         return trace
 
-    def _constant(self, value: Any, aval: Any) -> Tensor:
+    def _constant(self, value: Any, aval: Any, name: str = "") -> Tensor:
         if id(value) in self._arrays:
             return self._arrays[id(value)][1]
         dtype, shape = values.tensor_type(aval)
@@ -106,7 +114,7 @@ class _Importer:
             array = np.asarray(values.logical(value, aval), dtype.numpy)
         if array.size == 1:
             return self.emit.constant(array.reshape(()), dtype, shape)
-        tensor = self.emit.input(dtype, shape, "constant")
+        tensor = self.emit.input(dtype, shape, "constant", name)
         self._arrays[id(value)], self._values[tensor.id] = (value, tensor), array
         return tensor
 
@@ -114,6 +122,14 @@ class _Importer:
         self, equation: Any, site: Site, operands: Sequence[Tensor], place: _Place
     ) -> Sequence[Tensor]:
         name = equation.primitive.name
+        if equation.primitive is graph_ops.OP:
+            kind, attrs = site.params["kind"], dict(site.params["attrs"])
+            return self.emit.multi_op(kind, operands, site.types, **attrs)
+        if equation.primitive is graph_ops.CONSTANT:
+            constant = site.params["constant"]
+            return [self._constant(constant.array, equation.outvars[0].aval, constant.name)]
+        if name == "convert_element_type" and (number := self._narrowed(site, *operands)):
+            return [number]
         is_ours = name == FUSED and equation.params["options"] is None
         if is_ours or (is_call(equation) and not stays_apart(equation)):
             inner = inner_jaxpr(equation)
@@ -129,12 +145,22 @@ class _Importer:
                     return [results] if isinstance(results, Tensor) else results
         return self._opaque(equation, site, operands, place)
 
+    def _narrowed(self, site: Site, x: Tensor) -> Tensor | None:
+        """Under x64, a Python number enters as f64, and would be left to XLA."""
+        number = self.emit.number(x) if x.dtype is DType.f64 and site.dtype.is_float else None
+        with np.errstate(over="ignore"):
+            return None if number is None else self.emit.constant(number, site.dtype, site.shape)
+
     def _opaque(
         self, equation: Any, site: Site, operands: Sequence[Tensor], place: _Place
     ) -> Sequence[Tensor]:
         flow = control_flow(equation)
         if flow and all(map(values.has_tensors_alone, flow.jaxprs)):
-            bodies = [_Importer(self._locate).body(jaxpr, (), place) for jaxpr in flow.jaxprs]
+            inside = _Place() if self._scopes_alone else place
+            bodies = [
+                _Importer(self._locate, self._scopes_alone).body(jaxpr, (), inside)
+                for jaxpr in flow.jaxprs
+            ]
             code = opaque.with_bodies(equation, flow, bodies)
         else:
             code = random_bits.unrolled(equation, opaque.equation_for(equation))

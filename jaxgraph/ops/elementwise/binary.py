@@ -47,6 +47,8 @@ def align(a: Array, b: Array, auto_broadcast: Broadcast, dtype: DType) -> tuple[
 
 def common_type(a: Array, b: Array) -> DType:
     """Integers stay integers: f32 would lose those above 2**24."""
+    if a.dtype == DType.s64.numpy:
+        return DType.s64
     are_integers = not any(jnp.issubdtype(x.dtype, jnp.floating) for x in (a, b))
     return DType.s32 if are_integers else DType.f32
 
@@ -60,9 +62,13 @@ def _broadcast_batch(node: Op, position: int) -> bool:
 binary_traits = partial(Traits, "elementwise", "binary", batched=_broadcast_batch)
 
 
-def _arithmetic(kind: str, in_f32: Binary, in_s32: Binary, traits: Traits) -> None:
-    @op(kind, traits, types=_PAIR, results=[NUMBERS])
+def _arithmetic(
+    kind: str, in_f32: Binary, in_s32: Binary, traits: Traits, computes_s64: bool = False
+) -> None:
+    @op(kind, traits, types=_PAIR, results=[NUMBERS], computes_s64=computes_s64)
     def arithmetic(a: Array, b: Array, *, auto_broadcast: Broadcast = "numpy", node: Op) -> Array:
+        if common_type(a, b) is DType.s64:
+            return in_s32(*align(a, b, auto_broadcast, DType.s64))
         has_s32 = any(t.dtype is DType.s32 for t in (*node.inputs, *node.outputs))
         if has_s32 and node.outputs[0].dtype.is_integer and common_type(a, b) is DType.s32:
             return in_s32(*align(a, b, auto_broadcast, DType.s32))
@@ -91,8 +97,8 @@ _arithmetic(
     integers.divide,
     binary_traits(roles=["factor", "divisor"], cancels=False),
 )
-_arithmetic("Maximum", maximum, lax.max, _EXTREME)
-_arithmetic("Minimum", minimum, lax.min, _EXTREME)
+_arithmetic("Maximum", maximum, lax.max, _EXTREME, computes_s64=True)
+_arithmetic("Minimum", minimum, lax.min, _EXTREME, computes_s64=True)
 _arithmetic(
     "SquaredDifference",
     lambda a, b: lax.integer_pow(a - b, 2),
@@ -114,6 +120,7 @@ def _select_batch(node: Op, position: int) -> bool:
     types={"cond": (DType.boolean, DType.u8, DType.s8), "a": VALUES, "b": VALUES},
     results=[VALUES],
     default_results=lambda node: [node.inputs[1].dtype],
+    computes_s64=True,
 )
 def select_op(cond: Array, a: Array, b: Array, *, auto_broadcast: Broadcast = "numpy") -> Array:
     shape = _common_shape(a, b, auto_broadcast)

@@ -23,6 +23,7 @@ def _comparison(kind: str, holds: Binary, *, commutative: bool = False) -> None:
         types={"a": VALUES, "b": VALUES},
         results=[(DType.boolean, *NUMBERS)],
         default_results=_boolean,
+        computes_s64=True,
     )
     def comparison(a: Array, b: Array, *, auto_broadcast: Broadcast = "numpy") -> Array:
         return holds(*align(a, b, auto_broadcast, common_type(a, b)))
@@ -54,10 +55,11 @@ def _one_type(node: Op) -> DType:
 def _exact(kind: str, function: Binary, types: DTypes, traits: Traits) -> None:
     """Register an op whose operands and result have one type, in which it computes."""
 
-    @op(kind, traits, types={"a": types, "b": types}, results=[types])
+    @op(kind, traits, types={"a": types, "b": types}, results=[types], computes_s64=True)
     def exact(a: Array, b: Array, *, node: Op) -> Array:
         dtype = _one_type(node)
-        wide = DType.s32 if dtype.is_integer else dtype  # the only width of the generated kernels
+        # The generated kernels have no narrower integers.
+        wide = DType.s32 if dtype.is_integer and dtype.bits < 32 else dtype
         return lax.convert_element_type(function(*align(a, b, "numpy", wide)), dtype.numpy)
 
 
@@ -74,7 +76,7 @@ _exact("Quotient", lax.div, INTEGERS, _DIVIDING)
 _exact("Remainder", lax.rem, INTEGERS, _DIVIDING)
 
 
-@op("Not", Traits("elementwise", "unary"), types={"x": _BITS}, results=[_BITS])
+@op("Not", Traits("elementwise", "unary"), types={"x": _BITS}, results=[_BITS], computes_s64=True)
 def invert(x: Array, *, node: Op) -> Array:
     _one_type(node)
     return lax.bitwise_not(x)
@@ -86,6 +88,7 @@ def invert(x: Array, *, node: Op) -> Array:
     types={"x": VALUES},
     results=[VALUES],
     default_results=lambda node: [DType.s32],
+    computes_s64=True,
 )
 def convert(x: Array, *, node: Op) -> Array:
     """Unlike TypeCast, it cuts a fraction off, and keeps an integer's low bits."""

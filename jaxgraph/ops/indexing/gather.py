@@ -92,6 +92,7 @@ def _gather_batch(node: Op, position: int) -> bool:
     types={"x": VALUES, "indices": INDEX_TYPES},
     results=[VALUES],
     widens=False,
+    computes_s64=True,
 )
 def gather(
     x: Array,
@@ -141,6 +142,7 @@ def _scatter_batch(node: Op, position: int) -> bool:
     types={"x": VALUES, "updates": VALUES, "indices": INDEX_TYPES},
     results=[VALUES],
     widens=False,
+    computes_s64=True,
 )
 def scatter(
     x: Array,

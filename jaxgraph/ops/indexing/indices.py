@@ -8,7 +8,8 @@ from jax import Array, lax
 from jaxgraph.graph import DType, GraphError
 from jaxgraph.ops.attributes import resolve_axis
 from jaxgraph.ops.numerics import select
-from jaxgraph.ops.registry import INTEGERS, DTypes
+from jaxgraph.ops.registry import INTEGERS, DTypes, op
+from jaxgraph.ops.traits import Traits, no_arithmetic
 
 INDEX_TYPES: DTypes = (*INTEGERS, DType.s64)
 
@@ -26,6 +27,21 @@ def as_s32(index: Array) -> Array:
 def clipped(index: Array, largest: int) -> Array:
     """XLA would clip it too, but forgets to when it merges a slice into a slice."""
     return lax.clamp(np.int32(0), index, np.int32(largest))
+
+
+@op(
+    "CheckRange",
+    Traits("local", cheap=True, roles=["index"], flops=no_arithmetic, checks_range=True),
+    types={"x": INDEX_TYPES},
+    results=[[DType.s32]],
+    default_results=lambda node: [DType.s32],
+)
+def check_range(x: Array, *, min: int, max: int, what: str = "index") -> Array:
+    """`x` as s32. A program's call fails if it leaves the range, and the result is clipped."""
+    limits = np.iinfo(np.int32)
+    if not limits.min <= min <= max <= limits.max:
+        raise GraphError(f"min and max must be s32 and in order, but are {min} and {max}")
+    return lax.clamp(np.int32(min), as_s32(x), np.int32(max))
 
 
 def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:

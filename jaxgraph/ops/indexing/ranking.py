@@ -25,6 +25,7 @@ def _axis_length(node: Op) -> int:
     types={"x": NUMBERS},
     results=[NUMBERS, [DType.s32]],
     default_results=lambda node: [node.inputs[0].dtype, DType.s32],
+    computes_s64=True,
 )
 def top_k(x: Array, *, k: int, axis: int = -1) -> list[Array]:
     """The largest elements in falling order, and their positions. Of equal ones, the first wins."""
@@ -70,6 +71,7 @@ def arg_max(x: Array, *, axis: int = -1, smallest: bool = False) -> Array:
     Traits("reduces", terms=_axis_length, growth=sum_growth),
     types={"x": NUMBERS},
     results=[NUMBERS],
+    computes_s64=True,
 )
 def cumulative_sum(x: Array, *, axis: int = -1, reverse: bool = False) -> Array:
     return lax.cumsum(x, resolve_axis(axis, x.ndim), reverse)

@@ -70,7 +70,14 @@ def split(x: Array, *, axis: int, sizes: Ints, node: Op) -> list[Array]:
     return [lax.slice_in_dim(x, start, end, axis=axis) for start, end in itertools.pairwise(edges)]
 
 
-@op("Pad", _SURROUNDS, types={"x": VALUES, "value": VALUES}, results=[VALUES], widens=False)
+@op(
+    "Pad",
+    _SURROUNDS,
+    types={"x": VALUES, "value": VALUES},
+    results=[VALUES],
+    widens=False,
+    computes_s64=True,
+)
 def pad(
     x: Array,
     value: Array | None = None,
@@ -110,6 +117,7 @@ def _corner(
     types={"x": VALUES, "starts": INDEX_TYPES},
     results=[VALUES],
     widens=False,
+    computes_s64=True,
 )
 def dynamic_slice(x: Array, *starts: Array, axes: Ints, sizes: Ints, node: Op) -> Array:
     """A start is clipped, so that the whole slice lies within `x`."""
@@ -129,6 +137,7 @@ def dynamic_slice(x: Array, *starts: Array, axes: Ints, sizes: Ints, node: Op) -
     types={"x": VALUES, "update": VALUES, "starts": INDEX_TYPES},
     results=[VALUES],
     widens=False,
+    computes_s64=True,
 )
 def dynamic_update_slice(x: Array, update: Array, *starts: Array, axes: Ints, node: Op) -> Array:
     """`x` with `update` in the place that DynamicSlice would read."""

@@ -156,7 +156,7 @@ def round_even(site: Site, x: Tensor) -> Tensor | None:
 def convert(site: Site, x: Tensor) -> Tensor | None:
     if x.dtype == site.dtype:
         return x
-    if site.dtype in FLOATS and x.dtype in (*FLOATS, *INTEGERS):
+    if site.dtype in FLOATS and x.dtype in (*FLOATS, *INTEGERS) and x.dtype is not DType.s64:
         return site.emit.elementwise("TypeCast", x, dtype=site.dtype)
     return None
 

@@ -24,7 +24,8 @@ _as_kinds(VALUES, gt="Greater", ge="GreaterEqual")
 _as_kinds(_BITS, **{"and": "And", "or": "Or", "xor": "Xor", "not": "Not"})
 _as_kinds(FLOATS, is_finite="IsFinite")
 _as_kinds(INTEGERS, add="WrappingAdd", sub="WrappingSubtract", mul="WrappingMultiply")
-_as_kinds(INTEGERS, div="Quotient", rem="Remainder", max="Maximum", min="Minimum", sign="Sign")
+_as_kinds(INTEGERS, div="Quotient", rem="Remainder", max="Maximum", min="Minimum")
+_as_kinds(set(INTEGERS) - {DType.s64}, sign="Sign")
 
 
 @rule("neg")

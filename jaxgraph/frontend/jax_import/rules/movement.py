@@ -53,11 +53,12 @@ def stack(site: Site, *parts: Tensor) -> Tensor:
 
 @rule("iota")
 def iota(site: Site) -> Tensor | None:
-    if site.dtype not in (DType.s32, *FLOATS):
+    if site.dtype not in (DType.s32, DType.s64, *FLOATS):
         return None
     emit, axis = site.emit, site.params["dimension"]
     line = tuple(size if n == axis else 1 for n, size in enumerate(site.shape))
     index = emit.op("GenIndex", emit.constant(0, DType.s32, line), to=(DType.s32, line), axis=axis)
     if site.dtype != DType.s32:
-        index = emit.elementwise("TypeCast", index, dtype=site.dtype)
+        kind = "TypeCast" if site.dtype.is_float else "Convert"
+        index = emit.elementwise(kind, index, dtype=site.dtype)
     return emit.broadcast(index, site.shape)

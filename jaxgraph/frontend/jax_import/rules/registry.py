@@ -9,7 +9,7 @@ from jaxgraph.graph import DType, Shape, Tensor
 
 # The floats on which our ops round as JAX does. On 8-bit ones, oneDNN rounds twice.
 FLOATS = (DType.f32, DType.bf16, DType.f16)
-INTEGERS = (DType.s32, DType.s8, DType.u8)
+INTEGERS = (DType.s64, DType.s32, DType.s8, DType.u8)
 VALUES = (*FLOATS, *INTEGERS, DType.boolean)
 
 

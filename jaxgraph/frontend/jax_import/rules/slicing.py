@@ -93,7 +93,7 @@ def dynamic_update_slice(site: Site, x: Tensor, update: Tensor, *starts: Tensor)
 
 @rule("top_k")
 def top_k(site: Site, x: Tensor) -> Sequence[Tensor] | None:
-    if x.dtype not in (*FLOATS, DType.s32):
+    if x.dtype not in (*FLOATS, DType.s32, DType.s64):
         return None
     attrs = {"k": site.params["k"], "axis": site.params.get("axis", -1)}
     return site.emit.multi_op("TopK", [x], site.types, **attrs)
@@ -115,7 +115,7 @@ def sort(site: Site, x: Tensor, *others: Tensor) -> Sequence[Tensor] | None:
 
 @rule("argmax")
 def arg_max(site: Site, x: Tensor, smallest: bool = False) -> Tensor | None:
-    if x.dtype not in VALUES or site.dtype is not DType.s32:
+    if x.dtype not in VALUES or x.dtype is DType.s64 or site.dtype is not DType.s32:
         return None
     (axis,) = site.params["axes"]
     return site.emit.op("ArgMax", x, to=site.types[0], axis=axis, smallest=smallest)
@@ -128,7 +128,7 @@ def arg_min(site: Site, x: Tensor) -> Tensor | None:
 
 @rule("cumsum")
 def cumulative_sum(site: Site, x: Tensor) -> Tensor | None:
-    if x.dtype not in (*FLOATS, DType.s32):
+    if x.dtype not in (*FLOATS, DType.s32, DType.s64):
         return None
     attrs = {name: site.params[name] for name in ("axis", "reverse")}
     return site.emit.op("CumSum", x, to=site.types[0], **attrs)
