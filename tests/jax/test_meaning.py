@@ -47,6 +47,7 @@ TAILS = {
     "NaN": lambda y: (jax.nn.relu(y + EDGES), jax.nn.softmax(y + EDGES, 0)),
     "masks": lambda y: ((y + EDGES) * (y > 0), (y + EDGES) * (y[:1] > 0)),
     "one-hot": lambda y: (jax.nn.one_hot(y.argmax(1), 64) * jnp.log(jax.nn.relu(y))).sum(1),
+    "gradient of a maximum": jax.grad(lambda y: jnp.square((y @ W).max(1)).sum()),
     "barrier": lambda y: lax.optimization_barrier((y, y @ W)),
     "callback": lambda y: jax.pure_callback(np.sin, jax.ShapeDtypeStruct(y.shape, y.dtype), y) @ W,
     "sparse": lambda y: sparse.BCOO.fromdense(jnp.eye(96), nse=96) @ y,

@@ -71,7 +71,7 @@ def _masked(site: Site, x: Tensor, factor: Tensor) -> Tensor | None:
     if factor.shape != site.shape or x.dtype != dtype:
         return None
     mask = emit.reshape(convert.inputs[0], site.shape)
-    return emit.elementwise("Select", mask, x, emit.constant(0, dtype), dtype=dtype)
+    return select(site, mask, emit.constant(0, dtype), x)
 
 
 @float_rule("div")
