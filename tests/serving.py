@@ -163,13 +163,13 @@ class Server:
 
 
 @contextmanager
-def serving(home, *options, token=""):
+def serving(home, *options, token="", served="models"):
     """A server for `home/models`, which gains the model `dense`."""
     (home / "models").mkdir(exist_ok=True)
     (home / "models/dense.json").write_text(json.dumps(dense()))
     (home / "models/dense.npz").write_bytes(npz(WEIGHTS))
     (home / "plugin.py").write_text(PLUGIN)
-    command = [sys.executable, "-m", "jaxgraph", "serve", home / "models", "--port=0"]
+    command = [sys.executable, "-m", "jaxgraph", "serve", home / served, "--port=0"]
     with (
         (home / "log").open("a") as log,
         subprocess.Popen(

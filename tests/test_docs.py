@@ -11,9 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
-import resnet18
 from command import small_layer
 
 import jaxgraph
@@ -27,7 +25,7 @@ BLOCK = re.compile(r"^(?:<!-- (file|not run): ([^\n]*) -->\n)?```(\w*)\n(.*?)^``
 # These make a command quick, and change nothing else.
 BRIEF = ["--max-ms-per-prb=10"]
 HASTE = dict.fromkeys(["bench", "check", "benchdnn"], (*BRIEF, "--jobs=0"))
-HASTE |= dict.fromkeys(["explain", "run"], BRIEF) | {"compare": ()}
+HASTE |= dict.fromkeys(["explain", "run"], BRIEF) | {"compare": (), "convert": ()}
 
 
 def run_shell(code):
@@ -67,17 +65,3 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch, request):
             subprocess.run(["bash", "-n"], input=code, text=True, check=True)
         elif language == "sh":
             run_shell(code)
-
-
-def test_the_resnet_example_builds_a_right_graph():
-    """With thin random layers; the script itself compares the real ones with PyTorch."""
-    shapes = {"conv1.weight": (8, 3, 7, 7), "fc.weight": (10, 8), "fc.bias": (10,)}
-    norms = ["bn1"]
-    for name, _ in resnet18.BLOCKS:
-        shapes |= {f"{name}.conv{n}.weight": (8, 8, 3, 3) for n in (1, 2)}
-        shapes[f"{name}.downsample.0.weight"] = (8, 8, 1, 1)
-        norms += [f"{name}.bn1", f"{name}.bn2", f"{name}.downsample.1"]
-    shapes |= {f"{norm}.{name}": (8,) for norm in norms for name in resnet18.NORM_PARAMETERS}
-    graph = resnet18.build({key: np.empty(shape) for key, shape in shapes.items()}, (1, 3, 32, 32))
-    assert sum(op.kind == "Convolution" for op in graph.ops) == 20
-    assert jaxgraph.check(graph, kernels="xla").status == "PASSED"

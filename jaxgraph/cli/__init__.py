@@ -18,6 +18,7 @@ COMMANDS = {
     "benchdnn": "run benchdnn's command lines and batch files, with its output",
     "explain": "show what fused, what that was worth, and where the time goes",
     "run": "run a graph on your own data",
+    "convert": "write an ONNX model as a graph file, with its weights beside it",
     "compare": "set two result files side by side, and fail on a slowdown",
     "serve": "serve graphs over HTTP, in the Open Inference Protocol",
 }

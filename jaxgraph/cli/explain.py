@@ -15,6 +15,7 @@ from jaxgraph.cli.options import add_case_options, one_case
 from jaxgraph.driver import values
 from jaxgraph.driver.bench.inquiry import Inquiry
 from jaxgraph.driver.explain.listings import STAGES, emit
+from jaxgraph.driver.run.given import case_graph
 from jaxgraph.driver.status import Verdict
 from jaxgraph.graph import GraphError, Tensor
 from jaxgraph.graph.errors import blame
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     text = sys.stderr if "-" in outputs.values() else sys.stdout
     with redirect_stdout(text):  # for verbose lines
         try:
-            inquiry = Inquiry(case.graph(notes), settings, notes=notes)
+            inquiry = Inquiry(case_graph(case, notes), settings, notes=notes)
         except Verdict as verdict:
             print_error(GraphError(verdict.message, source=case.name))
             return FAILED

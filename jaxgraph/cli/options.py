@@ -11,6 +11,7 @@ from jaxgraph.graph import GraphError
 
 _CHOOSING = """choosing cases:
   CASE, --case=CASE     a oneDNN Graph JSON file, or the name of a shipped case
+  MODEL.onnx            an ONNX model; hf:OWNER/NAME[/FILE.onnx] is one on huggingface.co
   FILE.py:NAME          a JAX function with its arguments, or a graph, from a Python file
   --batch=FILE          read more words from FILE
   --graph               graph files follow

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jaxgraph.driver.benchdnn.batch import Lookup, python_file, read_words
 from jaxgraph.driver.benchdnn.conv.descriptor import looks_like_descriptor
-from jaxgraph.graph import GraphError, deserialize
+from jaxgraph.graph import GraphError, deserialize, onnx_files
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.files import read_bytes
 from jaxgraph.graph.limits import MAX_PLUGIN_BYTES
@@ -45,6 +45,9 @@ def _read(lookup: Lookup, name: str, is_batch: bool) -> None:
     elif file := python_file(name):
         if not os.path.exists(file) or file.is_file():  # noqa: PTH110
             read_bytes(file, MAX_PLUGIN_BYTES)
+    elif onnx_files.is_model(name):
+        if not name.startswith(onnx_files.HUB_PREFIX):
+            lookup.find_model(name)
     elif not looks_like_descriptor(name):
         path, _ = lookup.find_case(name)
         if path.is_file():

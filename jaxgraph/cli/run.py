@@ -19,6 +19,7 @@ from jaxgraph.cli import BAD_INPUT, FAILED, print_error
 from jaxgraph.cli.options import add_case_options, one_case
 from jaxgraph.driver.benchdnn.batch import python_file
 from jaxgraph.driver.explain.explanation import explain_bound
+from jaxgraph.driver.run.given import graph_for
 from jaxgraph.driver.run.inputs import Sources
 from jaxgraph.driver.run.session import RunOutcome, RunRequest, Session
 from jaxgraph.driver.run.table import read_rows
@@ -107,7 +108,7 @@ class _Job:
         if args.dot:
             check_dot_target(Path(args.dot))
         case, notes = one_case(args), list[str]()
-        graph = case.graph(notes)
+        graph = graph_for(case, args.input, notes)
         targets = outputs.targets(graph, args.output)
         saved = (tensor for target in targets for tensor in target.tensors)
         request = RunRequest(

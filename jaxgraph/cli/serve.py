@@ -1,6 +1,7 @@
 """Serve graphs over HTTP, in the Open Inference Protocol (KServe v2).
 
-Each NAME.json in DIR is a model, with its constants in NAME.npz or NAME.safetensors.
+Each NAME.json in DIR is a model, with its constants in NAME.npz or NAME.safetensors. So is each
+NAME.onnx. In the place of DIR may stand one MODEL.onnx, or hf:OWNER/NAME.
 Clients can upload more, which outlast a restart. Nothing is ever written to DIR.
 """
 
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxgraph.driver import values
-from jaxgraph.graph import GraphError
+from jaxgraph.graph import GraphError, onnx_files
 from jaxgraph.report.text import counted
 from jaxgraph.service.config import TOKEN_VARIABLE, Config
 
@@ -92,6 +93,7 @@ def run(args: argparse.Namespace) -> int:
     from jaxgraph.service.server import serve
 
     chosen = {field.name: getattr(args, field.name, None) for field in fields(Config)}
+    chosen["folder"] = args.folder and onnx_files.locate(str(args.folder))
     chosen["token"] = _token(args.token_file)
     chosen["plugins"] = args.plugin
     chosen["compile_options"] = {

@@ -7,8 +7,10 @@ import jax
 import numpy as np
 
 from jaxgraph.frontend import infer
+from jaxgraph.frontend.open_axes import traced
 from jaxgraph.graph import Graph, GraphError, Shape, Tensor
 from jaxgraph.graph.errors import blame, suggest
+from jaxgraph.graph.templates import require_declared
 from jaxgraph.ops import storage
 
 # By tensor id, by name, or by a builder's `Value`. `Any`, since a mapping's keys are invariant.
@@ -78,8 +80,16 @@ def renamed(outputs: Results, names: Mapping[int, str]) -> Results:
     return {names[i]: array for i, array in outputs.items()} if names else outputs
 
 
-def at_shapes(graph: Graph, shapes: Mapping[int, Shape]) -> Graph:
-    """`graph` for inputs of these shapes. An error names those that differ from its own."""
+def at_shapes(
+    graph: Graph, shapes: Mapping[int, Shape], values: Mapping[int, Any] | None = None
+) -> Graph:
+    """`graph` for inputs of these shapes. An error names those that differ from its own.
+
+    An imported model may need the `values` of inputs too, and then carries those that it used.
+    """
+    if graph.template:
+        return traced(graph, shapes, values)
+    require_declared(graph, shapes)
     changed = [t for t in graph.inputs if shapes[t.id] != t.shape]
     if not changed:
         return graph if all(t.known for t in graph.inputs) else infer(graph)

@@ -35,7 +35,10 @@ def to_jax(graph: Graph) -> Callable[[Arguments], Results]:
         forks.refuse_if_forked()
         given = graph.carried_constants | by_id(graph, inputs)
         arrays, shapes = accept(graph, graph.inputs, given)
-        shaped = at_shapes(graph, shapes)
+        concrete = {i: x for i, x in given.items() if not isinstance(x, jax.core.Tracer)}
+        shaped = at_shapes(graph, shapes, concrete)
+        derived = [t for t in shaped.inputs if t.id not in arrays]  # while tracing a model
+        arrays |= {t.id: storage.to_storage(shaped.values[t.id], t.dtype) for t in derived}
 
         def compute(arrays: Results) -> Results:
             values = {i: jnp.asarray(array) for i, array in arrays.items()}

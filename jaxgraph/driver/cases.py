@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 from jaxgraph.compiler import Options
+from jaxgraph.compiler.arguments import at_shapes
 from jaxgraph.driver.results import CaseResult
 from jaxgraph.driver.status import Verdict
 from jaxgraph.driver.timing import Budget
 from jaxgraph.driver.timing.cold import ColdCache
 from jaxgraph.frontend import infer, load, parse
+from jaxgraph.frontend.loading import load_onnx
+from jaxgraph.frontend.open_axes import with_dims
 from jaxgraph.frontend.overrides import Overrides, apply
 from jaxgraph.frontend.plugins import Plugin
 from jaxgraph.frontend.python_cases import named_graph
-from jaxgraph.graph import Graph, GraphError, deserialize, value_files
+from jaxgraph.graph import Graph, GraphError, Shape, deserialize, value_files
 from jaxgraph.graph.errors import blame
 
 MODES = ("C", "P", "CP", "L", "I", "R", "F", "S", "B")
@@ -31,6 +35,7 @@ class Settings:
     baselines: bool = False  # also time the unfused and the XLA-only programs
     explained: bool = False  # keep an explanation in the result, with a profile if it is timed
     seed: int = 0
+    input_files: tuple[str, ...] = ()  # each FILE or KEY=FILE; they take the place of the fill
     verbose: int = 0
     max_ms: float = 3000.0
     runs: int = 0
@@ -102,6 +107,42 @@ class GraphInPython:
             with blame(source=self.name):
                 return infer(graph)
         return apply(graph, self.overrides, notes)
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    """Too large to travel with its case, it is read from its path wherever the case runs."""
+
+    name: str
+    path: Path
+    overrides: Overrides = field(default_factory=Overrides)
+    dims: Mapping[str, int] = field(default_factory=dict)
+
+    def graph(self, notes: list[str]) -> Graph:
+        return self.traced(self.model(), {}, {}, notes)
+
+    def model(self) -> Graph:
+        """With the axes open that `--dim` gives no size."""
+        return load_onnx(self.path, self.dims, self.name)
+
+    def traced(
+        self, model: Graph, shapes: Mapping[int, Shape], values: Mapping[int, Any], notes: list[str]
+    ) -> Graph:
+        """`model` for inputs of which some are given, and then changed as the knobs ask."""
+        overrides, own = self.overrides, {t.id for t in model.inputs}
+        specs = {i: spec for i, spec in overrides.shapes.items() if i in own}
+        asked = {i: spec.shape for i, spec in specs.items() if spec.shape is not None}
+        with blame(source=self.name):
+            if overrides.mb:
+                batches = [a[0] for a in model.axes.values() if a and isinstance(a[0], str)]
+                if not batches:
+                    hint = "export the model with a dynamic batch, and give that no other size"
+                    raise GraphError("--mb: no input has an open first axis", hint=hint)
+                model = with_dims(model, dict.fromkeys(batches, overrides.mb))
+            shapes = {t.id: t.shape for t in model.inputs} | asked | dict(shapes)
+            graph = at_shapes(model, shapes, values)
+        others = replace(overrides, mb=0, fit_scales=False)
+        return graph if others == Overrides() else apply(graph, others, notes)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from jaxgraph.frontend.open_axes import traced
 from jaxgraph.graph import UNKNOWN, Attr, FpMath, Graph, GraphError, Op, Shape, Tensor
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.limits import check_size
@@ -27,6 +28,8 @@ def infer(
     Tensors keep their memory order. With `fit_scales`, per-channel scales are repeated or cut to
     their axis and zero points padded or cut, as benchdnn does.
     """
+    if graph.template:
+        return traced(graph, {i: checked_shape(shape) for i, shape in (shapes or {}).items()})
     with blame(source=graph.source):
         inputs = {t.id: t for t in graph.inputs}
         for tensor_id, shape in (shapes or {}).items():
@@ -46,6 +49,8 @@ def infer(
 
 def infer_known(graph: Graph, *, fit_scales: bool = False) -> Graph:
     """As `infer`, but what depends on an input of unknown shape stays unknown."""
+    if graph.template:
+        return graph
     tensors = {t.id: t for t in graph.inputs}
     ops = []
     with blame(source=graph.source):

@@ -1,30 +1,53 @@
 """From a file, a parsed document or the name of a shipped case to a graph."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxgraph.frontend.inference import infer_known
 from jaxgraph.frontend.spellings import modernize
-from jaxgraph.graph import Graph, GraphError, Op, deserialize, value_files
+from jaxgraph.graph import Graph, GraphError, Op, deserialize, onnx_files, value_files
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.shipped import find_case
 from jaxgraph.ops import definition, traits_of
 from jaxgraph.ops.attributes import spatial_axes
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 Source = str | os.PathLike[str] | dict[str, Any]
 
 
-def load(source: Source) -> Graph:
+def load(source: "Source | ModelProto", *, dims: Mapping[str, int] | None = None) -> Graph:
     """A sorted, validated graph, with the shape of every result inferred from the inputs.
 
     `source` is a path, a parsed JSON document, or the name of a shipped case. If the file leaves
     an input's shape unknown, so stays all that depends on it, until `infer` or a call gives one.
     A file that was saved with values finds them beside it; a parsed document has none.
+
+    It may also be an ONNX model: a path that ends in `.onnx`, an `onnx.ModelProto`, or
+    `hf:OWNER/NAME`. `dims` fixes the sizes of its open axes, by name. Others stay open.
     """
+    if onnx_files.is_model(source):
+        return load_onnx(source, dims or {})
+    if dims:
+        raise GraphError("dims is for the open axes of an ONNX model", hint="use infer")
     graph = parse(source)
     return infer_known(replace(graph, ops=tuple(map(_without_spare_scales, graph.ops))))
+
+
+def load_onnx(source: Any, dims: Mapping[str, int], name: str = "") -> Graph:
+    """From what `load` takes, or from a file's bytes. Messages call it by `name`, if given."""
+    path = onnx_files.locate(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
+    name = name or (os.fspath(source) if path else "")
+    with blame(source=name):
+        onnx_files.require_extra("onnx", "onnx_ir")
+        from jaxgraph.frontend.onnx_import.reading import read_model
+        from jaxgraph.frontend.onnx_import.template import model_graph
+
+        return model_graph(read_model(path or source), name, dims)
 
 
 def parse(source: Source) -> Graph:

@@ -183,7 +183,7 @@ def _with_inherited_layouts(graph: Graph, specs: Mapping[int, ShapeSpec]) -> Gra
     for op in graph.ops:
         rearranges = traits_of(op).moves and not traits_of(op).converts
         for result in op.outputs:
-            inherits = not rearranges and result.rank == op.inputs[0].rank
+            inherits = op.inputs and not rearranges and result.rank == op.inputs[0].rank
             orders[result.id] = orders[op.inputs[0].id] if inherits else None
     results = (t for op in graph.ops for t in op.outputs if t.strides is not None)
     return with_tensors(

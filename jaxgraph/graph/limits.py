@@ -11,6 +11,10 @@ MAX_RANK = 12  # oneDNN's own
 MAX_DIM = 2**31 - 1
 MAX_TENSOR_BYTES = 1 << 40
 
+MAX_ONNX_BYTES = 2**31 - 1  # Protocol Buffers' own; larger models keep external data
+MAX_WEIGHT_BYTES = 1 << 40  # all of one model's
+MAX_ONNX_NODES = 1_000_000
+
 MAX_CASES = 1_000_000
 MAX_BATCH_BYTES = 16 << 20  # a batch file or a table of runs
 MAX_BATCH_WORDS = 1_000_000  # in all the batch files of one command

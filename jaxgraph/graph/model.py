@@ -7,13 +7,15 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, Protocol
 
 from jaxgraph.graph.dtypes import BY_NUMPY, DType
 from jaxgraph.graph.errors import GraphError
 
 Shape = tuple[int, ...]
 Order = tuple[int, ...]  # axes as they lie in memory, outermost first
+Axes = tuple[int | str, ...]  # a shape as a model declares it, with a name for each open axis
+Known = Mapping[str, Any]  # by name, the values that decide shapes
 Attr = bool | int | float | str | tuple[int, ...] | tuple[float, ...]
 Property = Literal["undef", "variable", "constant", "host_scalar"]
 
@@ -60,7 +62,7 @@ class Tensor:
 
     @property
     def type(self) -> str:
-        return f"{self.dtype}{list(self.shape) if self.known else '[?]'}"
+        return f"{self.dtype}[{', '.join('?' if n < 0 else str(n) for n in self.shape)}]"
 
     @property
     def label(self) -> str:
@@ -142,6 +144,18 @@ class FpMath:
     apply_to_int: bool = False
 
 
+class Template(Protocol):
+    """An imported model whose ops depend on its inputs' shapes."""
+
+    def trace(self, shapes: Mapping[int, Shape], known: Known) -> Graph:
+        """The graph for inputs of these shapes. Its ports and weights always have the same ids.
+
+        A weight that has a shape here is left to the caller. If some shape depends on the value of
+        an input that is not `known`, this raises `NeedsInput`. If on a computed value, the result
+        is a probe: a graph whose one output is that value.
+        """
+
+
 @dataclass(frozen=True, repr=False)
 class Graph:
     """Ops in topological order. `End` and `Wildcard` are gone: `outputs` keeps what they meant."""
@@ -157,6 +171,9 @@ class Graph:
     values: Mapping[int, Any] = field(default_factory=dict, compare=False)
     values_digest: str = field(default="", compare=False)  # of those that its file was saved with
     function: Any = field(default=None, compare=False)  # `from_jax`'s `JaxFunction`; never saved
+    axes: Mapping[int, Axes] = field(default_factory=dict, compare=False)  # of imported inputs
+    template: Template | None = None  # with one, there are ports and weights, but no ops yet
+    is_probe: bool = field(default=False, compare=False)  # see `Template.trace`
 
     def __repr__(self) -> str:
         lines = [f"Graph {self.source}".strip() + self.signature]
@@ -187,6 +204,11 @@ class Graph:
     def carried_constants(self) -> dict[int, Any]:
         """These need not be given. What a graph carries for any other input is only an example."""
         return {i: x for i, x in self.carried.items() if self.tensors[i].role == "constant"}
+
+    def constants_among(self, arrays: Mapping[int, Any]) -> dict[int, Any]:
+        """From a value for every input, those that `compile` must be given."""
+        constants = (t.id for t in self.inputs if t.role == "constant")
+        return {i: arrays[i] for i in constants if arrays[i] is not self.carried.get(i)}
 
     @property
     def signature(self) -> str:

@@ -23,6 +23,9 @@ _MEANINGFUL_WHEN_EMPTY = ("shape", "order")  # any other empty list means "not s
 
 
 def to_dict(graph: Graph) -> dict[str, Any]:
+    if graph.template:
+        hint = "fix its open axes with jaxgraph.load(path, dims={...}), or use jaxgraph convert"
+        raise GraphError("cannot save a model whose shapes depend on its inputs", hint=hint)
     _require_no_code(graph)
     ops = list(graph.ops)
     free_ids = iter(sorted(set(range(len(ops) + len(graph.outputs))) - {op.id for op in ops}))

@@ -43,3 +43,9 @@ def from_storage(array: Any, dtype: DType) -> Any:
         return array
     with jax.enable_x64(True):
         return jax.lax.bitcast_convert_type(array, np.int64)
+
+
+def on_host(array: Any, dtype: DType) -> Any:
+    """A NumPy copy of a stored array, in its own type."""
+    copy = np.array(array, order="C")
+    return copy.view(np.int64)[..., 0] if dtype is DType.s64 else copy

@@ -5,11 +5,11 @@ import stat
 from http import HTTPStatus
 from pathlib import Path
 
-from jaxgraph.graph import GraphError
+from jaxgraph.graph import GraphError, onnx_files
 from jaxgraph.service.messages import Files
 from jaxgraph.service.refusal import Refusal
 
-GRAPH_SUFFIX = ".json"
+GRAPH_SUFFIXES = (".json", onnx_files.SUFFIX)
 CONSTANT_SUFFIXES = (".npz", ".safetensors")
 _MAX_NAME_BYTES = 200
 
@@ -34,26 +34,39 @@ def require_name(name: str) -> None:
 
 class Folder:
     def __init__(self, path: Path | None) -> None:
+        """`path` may also be one ONNX file, which is then the only model."""
+        self._only = path if path and onnx_files.is_model(path) and not path.is_dir() else None
         try:
-            self._path = path and path.resolve(strict=True)
-            if self._path:
+            self._path = path and (path.parent if self._only else path).resolve(strict=True)
+            if self._only:
+                self._only.stat()
+            elif self._path:
                 next(self._path.iterdir(), None)
         except OSError as error:
             raise GraphError(
                 f"cannot serve it: {error.strerror}",
-                hint="name a folder that holds NAME.json for each model",
+                hint="name an ONNX file, or a folder with NAME.json or NAME.onnx for each model",
                 source=str(path),
             ) from None
 
     def names(self) -> list[str]:
-        paths = self._path.glob(f"*{GRAPH_SUFFIX}") if self._path else ()
-        return [path.stem for path in paths if is_name(path.stem) and not path.is_dir()]
+        if self._only or not self._path:
+            paths = [self._only] if self._only else []
+        else:
+            paths = [path for suffix in GRAPH_SUFFIXES for path in self._path.glob(f"*{suffix}")]
+        return list({path.stem for path in paths if is_name(path.stem) and not path.is_dir()})
 
     def find(self, name: str) -> Files | None:
         """The model's files as they are now."""
         require_name(name)
-        if not (graph := self._file(name + GRAPH_SUFFIX)):
+        if self._only:
+            graph = self._file(self._only.name) if name == self._only.stem else None
+        else:  # `jaxgraph convert` may have left a graph file beside its model
+            graph = next(filter(None, (self._file(name + each) for each in GRAPH_SUFFIXES)), None)
+        if not graph:
             return None
+        if onnx_files.is_model(graph[0]):
+            return Files(graph[0], None, (graph[1],))
         constants = [file for suffix in CONSTANT_SUFFIXES if (file := self._file(name + suffix))]
         if len(constants) > 1:
             raise GraphError(
@@ -76,7 +89,7 @@ class Folder:
         if stat.S_ISLNK(status.st_mode):
             if not path.is_file():
                 raise GraphError("this link leads to no file", source=name)
-            if not path.resolve().is_relative_to(self._path):
+            if not self._only and not path.resolve().is_relative_to(self._path):
                 raise Refusal(
                     HTTPStatus.FORBIDDEN,
                     f"{name}: this link leads out of the served folder",

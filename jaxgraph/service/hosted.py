@@ -12,9 +12,13 @@ from jaxgraph.compiler.arguments import at_shapes, by_id
 from jaxgraph.driver.run.tensor_files import fit, read_arrays
 from jaxgraph.frontend import load
 from jaxgraph.frontend.inference import infer_known
-from jaxgraph.graph import Graph, GraphError, Shape, Tensor, deserialize, value_files
+from jaxgraph.frontend.loading import load_onnx
+from jaxgraph.frontend.open_axes import trace_at
+from jaxgraph.graph import Graph, GraphError, Shape, Tensor, deserialize, onnx_files, value_files
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.files import read_bytes
+from jaxgraph.graph.limits import MAX_ONNX_BYTES
+from jaxgraph.graph.templates import NeedsInput
 from jaxgraph.service.config import VERSION
 from jaxgraph.service.documents import JsonObject, Reserve
 from jaxgraph.service.footprint import compiled_bytes, estimated_bytes
@@ -26,6 +30,7 @@ from jaxgraph.service.tensors import Array
 from jaxgraph.service.uploads import Upload
 
 _BYTES_PER_OP = 8 << 10
+_COPIES_WHILE_PARSING = 2
 _SIGNATURES_SIZED = 4096
 _TENSORS = "the tensors at these shapes"
 
@@ -46,10 +51,15 @@ class Hosted:
                 'send it as the parameter "file:1/model.json"',
             )
         self.name = name
-        graph = _read_graph(name, source)
-        constants = _read_constants(graph, source, reserve)
-        self.graph = _with_constants(graph, constants)
-        self.nbytes = sum(x.nbytes for x in constants.values()) + _BYTES_PER_OP * len(graph.ops)
+        self._is_onnx = isinstance(source.graph, bytes) or onnx_files.is_model(source.graph)
+        if self._is_onnx:
+            self.graph, constants = _read_model(name, source, reserve), {}
+        else:
+            graph = _read_graph(name, source)
+            constants = _read_constants(graph, source, reserve)
+            self.graph = _with_constants(graph, constants)
+        weights = self.graph.carried_constants | constants
+        self.nbytes = sum(x.nbytes for x in weights.values()) + _BYTES_PER_OP * len(self.graph.ops)
         reserve(self.nbytes, f"model {name}")
         self.program = Program(self.graph, constants, options)
         self.inputs = Ports.of("input", self.program.inputs)
@@ -57,12 +67,13 @@ class Hosted:
         self.first_compile_bytes = 0  # mostly packed weights, which every signature needs
         self._ledger, self._sizings = ledger, 0
         self._footprints: dict[tuple[Shape, ...], int] = {}
+        self._sized_by_values = False
 
     def metadata(self) -> JsonObject:
         return {
             "name": self.name,
             "versions": [VERSION],
-            "platform": "onednn_graph",
+            "platform": "onnx_onnxv1" if self._is_onnx else "onednn_graph",
             "inputs": self.inputs.describe(),
             "outputs": self.outputs.describe(),
         }
@@ -75,16 +86,17 @@ class Hosted:
     def infer(self, body: memoryview, json_size: int | None, reserve: Reserve) -> Response:
         request = read_request(body, json_size, self.inputs, self.outputs, reserve)
         signature = tuple(request.arrays[t.id].shape for t in self.program.inputs)
-        if (footprint := self._footprints.get(signature)) is None:
-            footprint = self._size(signature)
+        if (footprint := self._footprints.get(signature)) is None or self._sized_by_values:
+            footprint = self._size(signature, request.arrays)
         reserve(footprint, _TENSORS)
         return write_response(self.name, request, self.program(request.arrays), reserve)
 
-    def _size(self, signature: tuple[Shape, ...]) -> int:
+    def _size(self, signature: tuple[Shape, ...], arrays: Mapping[int, Array]) -> int:
         """Bytes for one run. An estimate refuses quickly, and the compiler then has its say."""
         shapes = {t.id: shape for t, shape in zip(self.program.inputs, signature, strict=True)}
-        self._ledger.require(estimated_bytes(reshaped(self.graph, shapes)), _TENSORS)
-        footprint = compiled_bytes(self.program.prepare(shapes))
+        if signature not in self._footprints:
+            self._ledger.require(self._estimate(shapes), _TENSORS)
+        footprint = compiled_bytes(self.program.prepare(shapes, arrays))
         self._sizings += 1
         self.first_compile_bytes = self.first_compile_bytes or self.program.cache_info().nbytes
         if len(self._footprints) >= _SIGNATURES_SIZED:
@@ -92,9 +104,31 @@ class Hosted:
         self._footprints[signature] = footprint
         return footprint
 
+    def _estimate(self, shapes: Mapping[int, Shape]) -> int:
+        """Where values decide shapes, only of the ops up to the first such value."""
+        if not self.graph.template:
+            return estimated_bytes(reshaped(self.graph, shapes))
+        try:
+            graph = trace_at(self.graph, shapes, {})
+        except NeedsInput:
+            self._sized_by_values = True
+            return 0
+        self._sized_by_values |= graph.is_probe
+        return estimated_bytes(graph)
+
 
 def reshaped(graph: Graph, shapes: Mapping[int, Shape]) -> Graph:
     return at_shapes(graph, {t.id: t.shape for t in graph.inputs} | dict(shapes))
+
+
+def _read_model(name: str, source: Upload | Files, reserve: Reserve) -> Graph:
+    """An upload has no folder, and so can name no external data."""
+    with blame(source=name):
+        if source.constants is not None:
+            raise GraphError("an ONNX model holds its own weights", hint="upload it alone")
+        size = len(source.graph) if isinstance(source, Upload) else source.graph.stat().st_size
+        reserve(_COPIES_WHILE_PARSING * min(size, MAX_ONNX_BYTES), "parsing the model")
+        return load_onnx(source.graph, {}, name)
 
 
 def _read_graph(name: str, source: Upload | Files) -> Graph:

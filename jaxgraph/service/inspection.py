@@ -42,7 +42,8 @@ def inspect(action: str, model: Hosted, request: JsonObject, reserve: Reserve) -
     reserve(needed, f"{action} at these shapes")
 
     options = vars(model.program.options) | {"disk_cache": False}  # compile times must be true
-    constants = {i: np.asarray(array) for i, array in model.program.constants.items()}
+    own = model.graph.carried_constants
+    constants = {i: np.asarray(x) for i, x in model.program.constants.items() if i not in own}
     if action == "bench":
         record = case_record(bench(graph, inputs=constants, max_ms=max_ms, **options))
         return Response.of({"schema": SCHEMA, "environment": environment(), "cases": [record]})

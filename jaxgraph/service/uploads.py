@@ -5,15 +5,15 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any
 
-from jaxgraph.graph import GraphError, deserialize
+from jaxgraph.graph import GraphError, deserialize, onnx_files
 from jaxgraph.graph.errors import blame
 from jaxgraph.service.documents import JsonObject, Reserve, field, parse, parsed_bytes
-from jaxgraph.service.folder import CONSTANT_SUFFIXES, GRAPH_SUFFIX
+from jaxgraph.service.folder import CONSTANT_SUFFIXES, GRAPH_SUFFIXES
 
 
 @dataclass(frozen=True)
 class Upload:
-    graph: Any  # a parsed document
+    graph: Any  # a parsed document, or the bytes of an ONNX model
     constants: bytes | None = None
     suffix: str = ""  # of the constants' file
 
@@ -25,7 +25,7 @@ def read_upload(request: JsonObject, reserve: Reserve) -> Upload | None:
     if request and "parameters" not in request:
         raise GraphError('expected "parameters", or a oneDNN graph with its "graph" list')
     parameters = field(request, "parameters", dict, {})
-    graphs, constants = [], []
+    graphs, constants = list[Any](), []
     with blame(source="config"):
         text = field(parameters, "config", str, "")
         if "graph" in (config := parse(text.encode(errors="replace"), reserve)):
@@ -35,7 +35,9 @@ def read_upload(request: JsonObject, reserve: Reserve) -> Upload | None:
             with blame(source=reprlib.repr(key)):
                 suffix = _suffix(key)
                 content = _decoded(field(parameters, key, str))
-                if suffix == GRAPH_SUFFIX:
+                if suffix == onnx_files.SUFFIX:
+                    graphs.append(content)
+                elif suffix in GRAPH_SUFFIXES:
                     reserve(parsed_bytes(content), "parsing the graph")
                     graphs.append(deserialize.decode(content))
                 else:
@@ -51,10 +53,11 @@ def read_upload(request: JsonObject, reserve: Reserve) -> Upload | None:
 
 
 def _suffix(key: str) -> str:
-    for suffix in (GRAPH_SUFFIX, *CONSTANT_SUFFIXES):
+    *others, last = suffixes = (*GRAPH_SUFFIXES, *CONSTANT_SUFFIXES)
+    for suffix in suffixes:
         if key.lower().endswith(suffix):
             return suffix
-    raise GraphError(f"a file must end in {GRAPH_SUFFIX}, {' or '.join(CONSTANT_SUFFIXES)}")
+    raise GraphError(f"a file must end in {', '.join(others)} or {last}")
 
 
 def _decoded(text: str) -> bytes:

@@ -1,10 +1,13 @@
 """A program's constants, and what is computed from them once."""
 
+import copy
 import hashlib
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
 
 import jax
+import numpy as np
 
 from jaxgraph.compiler.cache import artefacts
 from jaxgraph.compiler.cache.disk import DiskCache
@@ -12,22 +15,37 @@ from jaxgraph.compiler.devices import Device, find_device
 from jaxgraph.compiler.planning.plan import Plan
 from jaxgraph.compiler.planning.tracing import needed, trace
 from jaxgraph.compiler.xla import XLA_OPTIONS
-from jaxgraph.graph import Order, Tensor
+from jaxgraph.graph import Graph, Order, Tensor
 from jaxgraph.kernels.orders import to_physical
 from jaxgraph.kernels.step import Step, generated_code
+from jaxgraph.ops import storage
 
 
 class Constants:
     """Folded and packed values are shared between signatures, and live while one uses them."""
 
-    def __init__(self, given: Mapping[int, jax.Array], device: Device) -> None:
+    def __init__(self, given: Mapping[int, Any], device: Device) -> None:
+        """A NumPy array among those `given` stays where it is, and only what plans read is kept."""
         self.given, self._device = given, device
+        self._recipes = {i: str(i) for i in given}
         self._derived: weakref.WeakValueDictionary[Hashable, jax.Array]
         self._derived = weakref.WeakValueDictionary()
 
+    def for_trace(self, graph: Graph, variables: Collection[int]) -> "Constants":
+        """Those of one trace of a model: its weights, and the arrays that tracing has made."""
+        own, given, recipes = copy.copy(self), {}, {}
+        for t in graph.inputs:
+            if t.id in self.given:
+                given[t.id], recipes[t.id] = self.given[t.id], self._recipes[t.id]
+            elif t.id not in variables:  # its id means something else in other traces
+                given[t.id] = storage.to_storage(graph.values[t.id], t.dtype)
+                recipes[t.id] = f"{t.type} {t.name or _digest(given[t.id])}"
+        own.given, own._recipes = given, recipes
+        return own
+
     def resolve(self, plan: Plan, disk: DiskCache) -> dict[int, jax.Array]:
         """Every constant that the plan's steps read, in memory order."""
-        recipes = {i: str(i) for i in self.given}
+        recipes = dict(self._recipes)
         for step in plan.folded:
             recipe = repr((step.key, [recipes[t.id] for t in step.inputs]))
             digest = hashlib.sha256(recipe.encode()).hexdigest()
@@ -36,7 +54,8 @@ class Constants:
         keys = {i: (recipes[i], plan.orders[i]) for i in read}
         found = {
             i: self.given[i]
-            if i in self.given and list(plan.orders[i]) == sorted(plan.orders[i])
+            if isinstance(self.given.get(i), jax.Array)
+            and list(plan.orders[i]) == sorted(plan.orders[i])
             else self._derived.get(keys[i])
             for i in read
         }
@@ -71,3 +90,7 @@ class Constants:
         lowered, options = jax.jit(fold).lower(*arrays), XLA_OPTIONS.get(device.platform)
         folded = artefacts.xla_executable(disk, lowered, steps, device, options)(*arrays)
         return list(jax.block_until_ready(folded))
+
+
+def _digest(array: Any) -> str:
+    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).hexdigest()

@@ -42,6 +42,9 @@ class BatchedProgram(Program):
         if not isinstance(max_batch, int | np.integer) or not 1 <= max_batch <= MAX_DIM:
             raise GraphError(f"max_batch is {max_batch!r}", hint="give a positive whole number")
         super().__init__(graph, constants, options)
+        if graph.axes or graph.template:  # its traces at two batch sizes need not be alike
+            hint = "leave it out: a model with open axes compiles once for each size"
+            raise GraphError("max_batch takes no ONNX model", hint=hint, source=graph.source)
         self.max_batch, self.padding = operator.index(max_batch), 0.0
         declared = super()._graph_at({t.id: t.shape for t in self.inputs})
         if batched is None:

@@ -28,7 +28,10 @@ from jaxgraph.compiler.execution.constants import Constants
 from jaxgraph.compiler.execution.executable import Executable
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.programs import pickling
+from jaxgraph.frontend.open_axes import trace_at
 from jaxgraph.graph import Graph, GraphError, Shape, Tensor
+from jaxgraph.graph.model import Known
+from jaxgraph.graph.templates import NeedsInput, known_key
 from jaxgraph.ops import storage
 
 
@@ -65,7 +68,10 @@ class Program:
         constants = graph.carried_constants | constants
         fixed = [t for t in graph.inputs if t.id in constants]
         arrays, self._constant_shapes = self._accept(fixed, constants)
-        copies = {i: private_copy(x, self.device) for i, x in arrays.items()}
+        in_place = self._carried if graph.axes or graph.template else ()  # a model's own weights
+        copies = {
+            i: x if i in in_place else private_copy(x, self.device) for i, x in arrays.items()
+        }
         self._constants = Constants(jax.block_until_ready(copies), self.device)
         self.inputs = tuple(t for t in graph.inputs if t.id not in copies)
         # Only a graph with a permuted port lies differently under `bind`.
@@ -77,6 +83,7 @@ class Program:
         self._compiling: weakref.WeakValueDictionary[Hashable, threading.Lock]
         self._compiling = weakref.WeakValueDictionary()
         self._shortcuts: dict[Hashable, _Shortcut] = {}
+        self._deciding: tuple[Tensor, ...] = ()  # inputs whose values have decided some shape
         self._pinned: set[Hashable] = set()  # the keys that are never evicted
         self._lock, self._hits, self._misses = threading.Lock(), 0, 0
 
@@ -124,20 +131,26 @@ class Program:
         if twin := self._twin_for(inputs):
             return twin.bind(inputs)
         arrays, shapes = self._accept(self.inputs, inputs)
-        return Bound(self._executable(shapes, bound=True), arrays, output_names(self.graph, inputs))
+        executable = self._for_inputs(shapes, arrays, bound=True)
+        return Bound(executable, arrays, output_names(self.graph, inputs))
 
     def executable(self, inputs: Arguments | None = None) -> Executable:
         """What `bind` runs for these inputs, or for the graph's own shapes."""
+        arrays: dict[int, Any] = {}
         shapes = {t.id: t.shape for t in self.inputs}
         if inputs is not None:
             if twin := self._twin_for(inputs):
                 return twin.executable(inputs)
-            _, shapes = self._accept(self.inputs, inputs)
-        return self._executable(shapes, bound=True)
+            arrays, shapes = self._accept(self.inputs, inputs)
+        return self._for_inputs(shapes, arrays, bound=True)
 
-    def prepare(self, shapes: Mapping[int, Shape]) -> Executable:
-        """Compile what a plain call runs at these shapes, which are given by tensor id."""
-        return self._executable({t.id: shapes[t.id] for t in self.inputs}, bound=False)
+    def prepare(self, shapes: Mapping[int, Shape], values: Arguments | None = None) -> Executable:
+        """Compile what a plain call runs at these shapes, which are given by tensor id.
+
+        A model whose shapes depend on its inputs' values needs those too.
+        """
+        arrays = self._accept(self.inputs, values)[0] if values else {}
+        return self._for_inputs({t.id: shapes[t.id] for t in self.inputs}, arrays, bound=False)
 
     def cache_info(self) -> CacheInfo:
         forks.refuse_if_forked()
@@ -178,7 +191,7 @@ class Program:
 
     def _validate_and_run(self, inputs: Arguments, call: Hashable) -> Results:
         arrays, shapes = self._accept(self.inputs, inputs)
-        executable = self._executable(shapes, bound=False)
+        executable = self._for_inputs(shapes, arrays, bound=False)
         values = {i: self._reachable(array) for i, array in arrays.items()}
         borrowed = not all(isinstance(x, jax.Array) for x in inputs.values())
         given, names = by_id(self.graph, inputs), output_names(self.graph, inputs)
@@ -188,7 +201,7 @@ class Program:
             input_ids = None if list(given) == list(inputs) else list(given)
             key = self._key(shapes, bound=False)
             with self._lock:
-                if key in self._cache:
+                if self._cache.get(key) is executable:  # no value had a say in choosing it
                     self._shortcuts[call] = _Shortcut(key, executable, input_ids, names, borrowed)
         return renamed(executable.run(values, borrowed), names)
 
@@ -201,13 +214,45 @@ class Program:
     def _graph_at(self, shapes: Mapping[int, Shape]) -> Graph:
         return at_shapes(self.graph, {**shapes, **self._constant_shapes})
 
-    def _key(self, shapes: Mapping[int, Shape], bound: bool) -> Hashable:
-        return tuple(shapes.values()), bound and self._permuted
+    def _key(
+        self, shapes: Mapping[int, Shape], bound: bool, known: Known | None = None
+    ) -> Hashable:
+        return tuple(shapes.values()), bound and self._permuted, known_key(known or {})
 
-    def _executable(self, shapes: Mapping[int, Shape], bound: bool) -> Executable:
+    def _for_inputs(
+        self, shapes: Mapping[int, Shape], arrays: Mapping[int, Any], bound: bool
+    ) -> Executable:
+        """The values that decide a model's shapes join its signature, as tracing asks for them."""
+        if not self.graph.template:
+            return self._executable(shapes, bound)
+        at_hand, probed = {**self._constants.given, **arrays}, dict[str, Any]()
+        while True:
+            deciding = (t for t in self._deciding if t.id in at_hand)
+            known = {t.name: storage.on_host(at_hand[t.id], t.dtype) for t in deciding} | probed
+            try:
+                executable = self._executable(shapes, bound, known)
+            except NeedsInput as needed:
+                with self._lock:
+                    self._misses -= 1
+                    self._deciding = tuple(dict.fromkeys([*self._deciding, needed.tensor]))
+                if needed.tensor.id not in at_hand:
+                    raise
+                continue
+            if not executable.graph.is_probe:
+                return executable
+            if missing := [t for t in self.inputs if t.id not in arrays]:
+                raise NeedsInput(missing[0])
+            executable.prepare(bound=False)
+            values = {i: self._reachable(array) for i, array in arrays.items()}
+            asked = executable.graph.outputs[0]
+            probed[asked.name] = np.array(executable.run(values, borrowed=True)[asked.id])
+
+    def _executable(
+        self, shapes: Mapping[int, Shape], bound: bool, known: Known | None = None
+    ) -> Executable:
         """Threads take turns at a signature, so one whose compile fails leaves it to the next."""
         forks.refuse_if_forked()
-        key = self._key(shapes, bound)
+        key = self._key(shapes, bound, known)
         with self._lock:
             turn = self._compiling.setdefault(key, threading.Lock())
         with turn:
@@ -218,16 +263,24 @@ class Program:
                 else:
                     self._misses += 1
             if not executable:
-                return self._build(key, shapes, bound)
+                return self._build(key, shapes, bound, known or {})
         for partition in executable.partitions:
             events.emit(events.Event("compile", partition, 0.0, cache_hit=True))
         executable.prepare(bound)
         return executable
 
-    def _build(self, key: Hashable, shapes: Mapping[int, Shape], bound: bool) -> Executable:
+    def _build(
+        self, key: Hashable, shapes: Mapping[int, Shape], bound: bool, known: Known
+    ) -> Executable:
         """Compile outside the program's lock, so that other signatures keep running."""
         declared = bound and self._permuted
-        executable = Executable(self._graph_at(shapes), self._constants, self.options, declared)
+        if self.graph.template:
+            callers = {i: s for i, s in self._constant_shapes.items() if i not in self._carried}
+            graph = trace_at(self.graph, {**shapes, **callers}, known)
+            constants = self._constants.for_trace(graph, shapes)
+        else:
+            graph, constants = self._graph_at(shapes), self._constants
+        executable = Executable(graph, constants, self.options, declared)
         watching.announce(executable)
         executable.prepare(bound)
         with self._lock:

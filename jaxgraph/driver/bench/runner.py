@@ -25,6 +25,7 @@ from jaxgraph.driver.explain.explanation import explain_bound
 from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.driver.memory import require_memory
 from jaxgraph.driver.results import CaseResult
+from jaxgraph.driver.run.given import case_graph
 from jaxgraph.driver.status import Status, Verdict
 from jaxgraph.driver.timing import TimedCall, measure
 from jaxgraph.driver.timing.cold import rotating
@@ -81,7 +82,7 @@ def run_case(case: Case) -> CaseResult:
 
 def _run(case: Case, result: CaseResult) -> None:
     try:
-        graph = case.graph(result.notes)
+        graph = case_graph(case, result.notes)
     except GraphError as error:
         reason = "Rewriter failed" if case.has_overrides else "Bad input"
         raise Verdict(Status.UNTESTED_FAILED, reason, str(error), bad_input=True) from None

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxgraph.graph import GraphError
+from jaxgraph.graph import GraphError, onnx_files
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.files import read_text
 from jaxgraph.graph.limits import MAX_BATCH_BYTES, MAX_BATCH_WORDS
@@ -44,6 +44,13 @@ class Lookup:
         if key not in self._cases:
             self._cases[key] = self._find_case(name)
         return self._cases[key]
+
+    def find_model(self, name: str) -> tuple[Path, str]:
+        """As `find_case`, for an ONNX file. This downloads one that is on the hub."""
+        path = self._find(name) or onnx_files.locate(name)
+        with blame(source=name):
+            onnx_files.require_whole(path)
+        return path.absolute(), name if name.startswith(onnx_files.HUB_PREFIX) else str(path)
 
     def _find_case(self, name: str) -> tuple[Path, str]:
         path = self._find(name)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxgraph.driver.benchdnn import batch
+from jaxgraph.driver.benchdnn import batch, graph_knobs
 from jaxgraph.driver.benchdnn.conv.descriptor import looks_like_descriptor
 from jaxgraph.driver.benchdnn.expand import Subject, Texts, count_cases, expand
 from jaxgraph.driver.benchdnn.knobs import (
@@ -18,10 +18,11 @@ from jaxgraph.driver.benchdnn.knobs import (
     DRIVERS,
     GLOBAL_FILTER,
     LOCAL_FILTER,
+    REPEATS,
     WITHOUT_EFFECT,
 )
 from jaxgraph.driver.cases import Case
-from jaxgraph.graph import GraphError, limits, value_files
+from jaxgraph.graph import GraphError, limits, onnx_files, value_files
 from jaxgraph.graph.errors import suggest
 from jaxgraph.graph.files import read_bytes
 
@@ -127,14 +128,14 @@ class CommandLine:
             is_graph_type = word.name == "dt" and self._driver == "graph"
             if is_graph_type and _mixes_forms(before, word.value):
                 raise GraphError("both of its forms are in force", hint="put --reset between them")
+            value = _added_up(word.name, before, word.value)
         except GraphError as error:
             error.source = ": ".join(filter(None, [f"--{word.name}", error.source]))
             raise
         for rivals in (LOCAL_FILTER, GLOBAL_FILTER):
             if word.name in rivals:
                 self._given |= dict.fromkeys(rivals, "")
-        adds_up = word.name == "plugin" and before and word.value
-        self._given[word.name] = f"{before}{os.pathsep}{word.value}" if adds_up else word.value
+        self._given[word.name] = value
 
     def _reset(self) -> None:
         self._fail_refused_words()
@@ -170,6 +171,9 @@ class CommandLine:
         try:
             if file := batch.python_file(word.value):
                 return self._python_subject(word.value, file)
+            if onnx_files.is_model(word.value):
+                model, name = self._lookup.find_model(word.value)
+                return Subject("graph", name, model=model)
             if not word.name and not self._driver and looks_like_descriptor(word.value):
                 return Subject("conv", word.value)
             path, name = self._lookup.find_case(word.value)
@@ -215,7 +219,7 @@ def _words(texts: Iterable[str]) -> Iterator[Word]:
     """An option's value follows `=`, or is the next word."""
     pending = list(texts)[::-1]
     while pending:
-        text = pending.pop()
+        text = re.sub(r"^-i(?=$|=)", "--input", pending.pop())
         if not text.startswith("-"):
             yield Word("", text, text)
         elif match := re.fullmatch(r"-(v+)([0-9]*)|--verbose", text):
@@ -229,6 +233,14 @@ def _words(texts: Iterable[str]) -> Iterator[Word]:
                 value = pending.pop()
                 text = f"{text}={value}"
             yield Word(text if is_flag and equals else name, "on" if is_flag else value, text)
+
+
+def _added_up(name: str, before: str, now: str) -> str:
+    """Most options replace their earlier value, but a few may be repeated."""
+    if name == "dim" and now:
+        return graph_knobs.merged_dims(before, now)
+    separator = {"plugin": os.pathsep, "input": REPEATS}.get(name)
+    return f"{before}{separator}{now}" if separator and before and now else now
 
 
 def _only_global(given: Texts) -> dict[str, str]:

@@ -6,14 +6,15 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from jaxgraph.compiler import Options
 from jaxgraph.driver.benchdnn.conv.descriptor import parse_descriptor
 from jaxgraph.driver.benchdnn.conv.problem import ConvProblem
 from jaxgraph.driver.benchdnn.conv.setup import ConvSetup
-from jaxgraph.driver.benchdnn.knobs import BY_NAME, KNOBS, OUTER_LOOPS, Knob, Spot
-from jaxgraph.driver.cases import Case, GraphFile, GraphInPython, GraphRecipe, Settings
+from jaxgraph.driver.benchdnn.knobs import BY_NAME, KNOBS, OUTER_LOOPS, REPEATS, Knob, Spot
+from jaxgraph.driver.cases import Case, GraphFile, GraphInPython, GraphRecipe, OnnxFile, Settings
 from jaxgraph.driver.status import Status, Verdict
 from jaxgraph.frontend.overrides import Overrides
 from jaxgraph.graph import GraphError
@@ -32,6 +33,7 @@ class Subject:
     stray_words: tuple[str, ...] = ()  # refused words before it, which belong in its repro line
     values: bytes = b""  # that the graph file was saved with
     is_python: bool = False
+    model: Path | None = None  # an ONNX file, which has no `content`
 
 
 def count_cases(given: Texts) -> int:
@@ -125,6 +127,13 @@ class _Point:
         if subject.driver == "graph":
             if self.verdict:
                 return None
+            dims = fields.pop("dims", {})
+            if subject.model:
+                return OnnxFile(subject.name, subject.model, Overrides(**fields), dims)
+            if dims:
+                hint = "use --in-shapes or --mb, and --reset after a model"
+                self._refuse(GraphError("--dim is for the open axes of an ONNX model", hint=hint))
+                return None
             if subject.is_python:
                 return GraphInPython(subject.name, subject.content, Overrides(**fields))
             return GraphFile(subject.name, subject.content, Overrides(**fields), subject.values)
@@ -172,4 +181,5 @@ class _Point:
             if knob.spot == spot and self.texts[name]
             if self.texts[name] != self.defaults[name] or (self.canonical and spot == "name")
         ]
-        return [f"--{k.name}={self.texts[k.name]}" if k.metavar else f"--{k.name}" for k in shown]
+        pairs = ((k, text) for k in shown for text in self.texts[k.name].split(REPEATS))
+        return [f"--{k.name}={text}" if k.metavar else f"--{k.name}" for k, text in pairs]

@@ -1,5 +1,7 @@
 """Read the values of the knobs that change a graph."""
 
+import itertools
+import math
 import re
 from typing import cast, get_args
 
@@ -7,7 +9,34 @@ from jaxgraph.driver import values
 from jaxgraph.frontend.overrides import ShapeSpec
 from jaxgraph.graph import DType, FpMath, GraphError, Order
 from jaxgraph.graph.dtypes import FILE_TYPES
+from jaxgraph.graph.limits import MAX_CASES
 from jaxgraph.graph.model import Property
+
+_SIZES = re.compile(r"([^=,]+)=([0-9]{1,10}(?:,[0-9]{1,10})*)(?:[,+]|$)")
+
+
+def parse_dims(text: str) -> dict[str, int]:
+    return {name: sizes[-1] for name, sizes in _dim_lists(text).items()}
+
+
+def merged_dims(before: str, text: str) -> str:
+    """What `--dim` adds up to, as a list with an entry for each combination of sizes."""
+    lists = _dim_lists(before) | _dim_lists(text)
+    if math.prod(map(len, lists.values())) > MAX_CASES:
+        raise GraphError(f"more than {MAX_CASES:,} cases", hint="split the sweep")
+    entries = [[f"{name}={size}" for size in sizes] for name, sizes in lists.items()]
+    return ",".join(map("+".join, itertools.product(*entries)))
+
+
+def _dim_lists(text: str) -> dict[str, list[int]]:
+    lists: dict[str, dict[int, None]] = {}
+    position = 0
+    while position < len(text):
+        if not (entry := _SIZES.match(text, position)):
+            raise GraphError(f"{text!r} is not of the form NAME=N", hint="such as --dim batch=8")
+        lists.setdefault(entry[1], {}).update(dict.fromkeys(map(int, entry[2].split(","))))
+        position = entry.end()
+    return {name: list(sizes) for name, sizes in lists.items()}
 
 
 def parse_in_shapes(text: str) -> dict[int, ShapeSpec]:

@@ -23,6 +23,7 @@ from jaxgraph.graph import GraphError
 DRIVERS = ("graph", "conv", "deconv")
 # The parts of a repro line, in order. The driver follows the first, and the case the last.
 Spot = Literal["front", "globals", "name", "filter"]
+REPEATS = "\0"  # parts the values of an option that was given several times
 _SUMMARY_BLOCKS = ("failures", "impl", "impl-csv", "perf-hints")
 
 
@@ -68,6 +69,10 @@ def _names(text: str) -> tuple[str, ...]:
 
 def _plugins(text: str) -> tuple[Plugin, ...]:
     return tuple(map(Plugin.read, dict.fromkeys(text.split(os.pathsep))))
+
+
+def _repeated(text: str) -> tuple[str, ...]:
+    return tuple(text.split(REPEATS))
 
 
 def _ids(text: str) -> tuple[int, ...]:
@@ -150,6 +155,11 @@ KNOBS = (
            "as --match, which holds as well"),
 
     _graph("mb", "N", "problem", "mb", values.count, "the batch size", "0"),
+    _graph("dim", "NAME=N[+...]", "problem", "dims", graph_knobs.parse_dims,
+           "sizes for an ONNX model's open axes; repeat it, or list sizes: batch=1,8"),
+    _graph("input", "[KEY=]FILE", "settings", "input_files", _repeated,
+           "also -i: your own data in the place of the fill; repeat it", takes_list=False,
+           spot="filter"),
     _by_id("dt", "DT|ID:DT[+...]", "problem", "dtypes", graph_knobs.parse_dtypes,
            "the type of all tensors, or of some", "undef"),
     _by_id("op-kind", "OP:KIND[+...]", "problem", "op_kinds", graph_knobs.parse_op_kinds,

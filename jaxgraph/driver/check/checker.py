@@ -114,9 +114,9 @@ def expect(
     graph: Graph, *, seed: int = 0, inputs: Mapping[int, Any] | None = None, exact: bool = False
 ) -> Expectation:
     """Fill the inputs that are not given, and run the reference."""
-    if inputs is None:
+    if inputs is None and not graph.template:
         return Expectation.sample(graph, seed, exact=exact)
-    graph, given = with_inputs(graph, inputs)
+    graph, given = with_inputs(graph, inputs or {})
     return Expectation.sample(graph, seed, given, exact=exact)
 
 
@@ -127,7 +127,7 @@ def with_inputs(graph: Graph, inputs: Arguments) -> tuple[Graph, dict[int, Array
         i: store(np.asarray(as_array(x, graph.tensors[i])), graph.tensors[i].dtype)
         for i, x in by_id(graph, inputs).items()
     }
-    return at_shapes(graph, {t.id: given.get(t.id, t).shape for t in graph.inputs}), given
+    return at_shapes(graph, {t.id: given.get(t.id, t).shape for t in graph.inputs}, given), given
 
 
 def keywords(options: compiler.Options) -> dict[str, Any]:
@@ -165,8 +165,7 @@ def _run(expected: Expectation, program: Runnable | None, options: Mapping[str, 
     """Run as `bench` does: constants given at compile time, the rest bound in declared order."""
     graph, inputs = expected.graph, expected.inputs
     if program is None:
-        constants = {t.id: inputs[t.id] for t in graph.inputs if t.role == "constant"}
-        program = compiler.compile(graph, constants, **options)
+        program = compiler.compile(graph, graph.constants_among(inputs), **options)
     if not isinstance(program, compiler.Program):
         return program(inputs)
     bound = program.bind({t.id: inputs[t.id] for t in program.inputs})

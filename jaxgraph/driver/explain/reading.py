@@ -34,7 +34,7 @@ class _Placed:
 
 def describe_fusion(executable: Executable) -> Fusion:
     """Read what `bind` runs."""
-    graph, partitions = executable.graph, executable.partitions
+    graph, partitions = executable.plan.graph, executable.partitions
     flows = [_dataflow(partition) for partition in partitions]
     placed: list[_Placed] = []
     for n, (partition, flow) in enumerate(zip(partitions, flows, strict=True)):
@@ -151,7 +151,7 @@ def _buffers(
     placed: Sequence[_Placed],
     kernels: Sequence[KernelInfo],
 ) -> Iterator[Buffer]:
-    graph = executable.graph
+    graph = executable.plan.graph
     aliases: dict[tuple[int, Ref], tuple[int, Ref]] = {}  # a parameter, and the result that it is
     results: dict[int, tuple[int, Ref]] = {}
     for n, (partition, flow) in enumerate(zip(executable.partitions, flows, strict=True)):

@@ -11,6 +11,7 @@ from jaxgraph.driver.fill.attention import fill_attention
 from jaxgraph.driver.fill.draw import Fill, draw
 from jaxgraph.driver.fill.integers import integer_inputs
 from jaxgraph.driver.fill.magnitudes import choose_fills
+from jaxgraph.driver.fill.tokens import token_inputs
 from jaxgraph.frontend import infer
 from jaxgraph.graph import Graph, Op, Tensor
 from jaxgraph.ops import inputs_with_role, reduction_length, traits_of
@@ -33,21 +34,23 @@ def sample_inputs(
 
     Sizes are chosen so that results stay finite and quantized ones off saturation.
     """
-    if not all(t.known for t in graph.inputs):
-        infer(graph)  # refuses, and says which shape to give
+    if graph.template or not all(t.known for t in graph.inputs):
+        graph = infer(graph)  # refuses, and says which shape or value to give
     given = {**graph.carried, **(given or {})}
     if all(t.id in given for t in graph.inputs):
         return {t.id: given[t.id] for t in graph.inputs}
     fills = choose_fills(graph)
     rng = np.random.default_rng([seed % 2**64, attempt])
-    values = {t.id: draw(t, _vary(fills[t.id], attempt), rng) for t in graph.inputs}
+    drawn = (t for t in graph.inputs if t.id not in graph.carried)
+    values = {**graph.carried, **{t.id: draw(t, _vary(fills[t.id], attempt), rng) for t in drawn}}
     for op in (op for op in graph.ops if op.inputs):
         for tensor, value in _special_operands(graph, op, values, rng):
             if tensor.id in values:
                 values[tensor.id] = store(np.asarray(value), tensor.dtype).reshape(tensor.shape)
     values |= integer_inputs(graph, given, rng)
     fill_attention(graph, values, given, rng)
-    return values | dict(given)
+    values |= token_inputs(graph) | dict(given)
+    return {t.id: values[t.id] for t in graph.inputs}
 
 
 def _vary(fill: Fill, attempt: int) -> Fill:

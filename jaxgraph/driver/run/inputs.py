@@ -73,6 +73,15 @@ def gather(
     return graph, arrays
 
 
+def read_inputs(graph: Graph, files: Sequence[str]) -> dict[int, Array]:
+    """The arrays of these files, each FILE or KEY=FILE, by id and rounded to their types."""
+    arrays = {}
+    for tensor_id, data in _read(graph, files).items():
+        with blame(source=str(data.path)):
+            arrays[tensor_id] = tensor_files.fit(data.array, graph.tensors[tensor_id], True)
+    return arrays
+
+
 def split_key(text: str) -> tuple[str, str]:
     """`KEY=REST`, or an empty key. The name of a file that exists is never split."""
     key, equals, rest = text.partition("=")
@@ -122,6 +131,11 @@ def _one_array(path: Path, shapes: Sequence[Shape], key: str = "") -> _Data:
     if kind == ".npy":
         return _Data(tensor_files.read_array(path), path)
     if kind == ".txt":
+        if any(min(shape, default=0) < 0 for shape in shapes):
+            hint = "give the open axes sizes with --dim, or use a .npy file"
+            raise GraphError(
+                "text has no shape, and nor has its input", hint=hint, source=str(path)
+            )
         return _Data(read_numbers(path, shapes), path, is_text=True)
     arrays = tensor_files.read_arrays(path)
     if key not in arrays and len(arrays) != 1:

@@ -104,7 +104,7 @@ class Session:
         key = (graph, repr(options), digest.digest())
         with self._lock:
             if key not in self._programs:
-                self._programs[key] = Program(graph, constants, options)
+                self._programs[key] = Program(graph, graph.constants_among(arrays), options)
             self._programs.move_to_end(key)
             program = self._programs[key]
             if len(self._programs) > _PROGRAMS_KEPT:

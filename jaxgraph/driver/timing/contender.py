@@ -22,7 +22,7 @@ class Contender:
 
     @classmethod
     def of(cls, graph: Graph, arrays: Mapping[int, Array], options: Options) -> Contender:
-        constants = {t.id: arrays[t.id] for t in graph.inputs if t.role == "constant"}
+        constants = graph.constants_among(arrays)
         program = Program(graph, constants, options)
         inputs = {t.id: arrays[t.id] for t in program.inputs}
         return cls(program, program.bind(inputs), inputs)
