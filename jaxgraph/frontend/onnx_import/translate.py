@@ -3,6 +3,7 @@
 from collections import ChainMap, Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -54,11 +55,8 @@ def to_graph(
     names an input, the graph with this name in `outputs` computes them.
     """
     opsets = functions.opsets_of(model.opset_imports)
-    if (
-        not _OLDEST_OPSET
-        <= opsets.get("", _OLDEST_OPSET)
-        <= (newest := onnx.defs.onnx_opset_version())
-    ):
+    newest = onnx.defs.onnx_opset_version()
+    if not _OLDEST_OPSET <= opsets.get("", newest) <= newest:
         raise GraphError(
             f"the model has opset {opsets['']}, but must have one from {_OLDEST_OPSET} to {newest}",
             hint="onnx.version_converter changes a model's opset",
@@ -101,7 +99,14 @@ def to_graph(
             if result.dtype.numpy != dtype:
                 cause = f"output {name!r} is declared as {dtype}, but is {result.dtype.numpy}"
                 raise GraphError(cause)
-    return with_outputs(body, names)
+    return _without_unread_constants(with_outputs(body, names))
+
+
+def _without_unread_constants(graph: Graph) -> Graph:
+    """They have been folded, so a caller's value in the place of one would change nothing."""
+    values = {i: array for i, array in graph.values.items() if graph.consumers[i]}
+    inputs = tuple(t for t in graph.inputs if t.id in values or t.id not in graph.values)
+    return replace(graph, inputs=inputs, values=values)
 
 
 def _shape(port: ir.Value, shapes: Mapping[str, Shape]) -> Shape:

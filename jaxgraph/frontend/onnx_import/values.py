@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -64,7 +65,12 @@ class Value:
 
     @property
     def traced(self) -> Array:
-        return lifted(self.array) if self.tracer is None else self.tracer
+        return _entered(self._compact, self.shape) if self.tracer is None else self.tracer
+
+    @cached_property
+    def _compact(self) -> Known:
+        """The importer knows an array by its identity, so all readers share one constant."""
+        return _without_repeats(self.array)
 
     @property
     def shape(self) -> Shape:
@@ -89,16 +95,20 @@ class Value:
 
 
 def lifted(x: Any) -> Array:
-    """`x` in the trace. What NumPy merely repeats is stored once."""
-    if not isinstance(x, np.ndarray | np.generic):
-        traced: Array = x
-        return traced
-    x = np.asarray(x)
+    """NumPy's array or JAX's, in the trace."""
+    return Value.of(x).traced
+
+
+def _without_repeats(x: Known) -> Known:
+    """The least array of which `x` is a broadcast, as far as that is quick to see."""
     once = np.asarray(x[tuple(slice(None) if stride else slice(1) for stride in x.strides)])
     if 1 < once.size <= MOST_FOLDED and once.tobytes() == once.flat[0].tobytes() * once.size:
-        once = np.asarray(once[(slice(1),) * x.ndim])
-    constant = named_constant("", np.asarray(once, order="C"))
-    return lax.broadcast_in_dim(constant, x.shape, range(x.ndim))
+        once = once[(slice(1),) * x.ndim]
+    return np.asarray(once, order="C")
+
+
+def _entered(x: Known, shape: Shape) -> Array:
+    return lax.broadcast_in_dim(named_constant("", x), shape, range(x.ndim))
 
 
 def dtype_of(x: Any) -> DType:

@@ -138,7 +138,7 @@ def max_pool(
     wide = x.astype(np.float32) if x.dtype.itemsize == 1 else x
     if has_kinds(wide) and x.ndim <= 5:
         options = {"kernel": window.kernel, "dilations": window.dilations, **_attrs(window)}
-        y = graph_op("MaxPool", wide, **options)
+        y = graph_op("MaxPool", wide, keep_minus_inf=True, **options)
     else:
         y = _taps(wide, window, -np.inf).max(-1)
     if not node.wants(1):

@@ -55,7 +55,7 @@ class _Axis:
             "tf_crop_and_resize": cropped + start * last,
         }
         found: Known = chosen("coordinate_transformation_mode", mode, modes)
-        return found
+        return found.round(9)  # so that a tie or a whole number is not missed by a rounding
 
 
 def cubic_weights(distance: Either, a: float) -> Either:
@@ -97,7 +97,7 @@ def _as_interpolate(x: Array, axes: list[_Axis], mode: str, where: list[Known]) 
                 repeats = np.arange(axis.source).repeat(axis.target // axis.source)
                 return np.array_equal(wanted, repeats)
             exact = _Axis(0, axis.source, axis.target, axis.target / axis.source)
-            return np.allclose(exact.coordinates(name), wanted, rtol=0, atol=1e-9)
+            return np.allclose(exact.coordinates(name), wanted, rtol=0, atol=1e-8)
 
         if all(map(agrees, axes, where)):
             attrs = {"sizes": sizes, "coordinate_transformation_mode": name, "data_format": "NCX"}
