@@ -71,6 +71,7 @@ def _pair_from_defaults(function: Callable[..., Any]) -> tuple[Any, ...] | None:
 
     own = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in examples]
     by_position.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
+    by_position.__name__ = getattr(function, "__name__", type(function).__name__)
     return by_position, tuple(examples.values())
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 from jaxgraph.compiler import Executable
 from jaxgraph.driver.explain.info import subgraph
-from jaxgraph.graph import Graph, serialize
+from jaxgraph.graph import Graph, GraphError, serialize
 from jaxgraph.graph.files import write_atomically
 from jaxgraph.report.text import printable
 from jaxgraph.report.verbose import PREFIX
@@ -25,6 +26,17 @@ class Dumper:
             self.modes = self.modes | {item} if item in _MODES else set()
 
     def __call__(self, executable: Executable) -> None:
+        if self.modes - {"pattern"}:
+            self._write_files(executable)
+        if "pattern" in self.modes:
+            print("\n".join(_pattern_lines(executable)), flush=True)
+
+    def _write_files(self, executable: Executable) -> None:
+        try:
+            serialize.to_dict(executable.graph)
+        except GraphError as error:  # it has an opaque op, which should not stop the compile
+            print(f"note: no dump: {printable(error.cause)}", file=sys.stderr)
+            return
         if "graph" in self.modes:
             name = _save("graph-", executable.graph)
             annotated = serialize.to_json(_partitioning(executable))
@@ -32,8 +44,6 @@ class Dumper:
         for partition in executable.partitions:
             if "subgraph" in self.modes and partition.ops:
                 _save(f"graph-{partition.id}-", subgraph(partition))
-        if "pattern" in self.modes:
-            print("\n".join(_pattern_lines(executable)), flush=True)
 
 
 def _save(prefix: str, graph: Graph) -> str:

@@ -80,8 +80,12 @@ def _summary(what: str, tensor: Tensor, array: Array, op: Op, values: int) -> It
         (array,) = reference.evaluate(inverse, [array])
         facts.append("dequantized")
     is_real = tensor.dtype.is_float or dequantizes
-    flat = array.astype(np.float32 if is_real else np.int64).ravel()
+    shown_as = array.dtype if tensor.dtype.is_foreign else np.float32 if is_real else np.int64
+    flat = array.astype(shown_as).ravel()
     if (finite := flat[np.isfinite(flat)]).size:
+        if finite.dtype.kind == "c":
+            finite = np.abs(finite)
+            facts.append("in magnitude")
         mean = finite.mean(dtype=np.float64)
         facts += [f"min {finite.min():.6g}", f"max {finite.max():.6g}", f"mean {mean:.6g}"]
     counts = {"NaN": np.isnan(flat).sum(), "infinite": np.isinf(flat).sum()}

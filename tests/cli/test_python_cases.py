@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from command import jaxgraph
 
-from jaxgraph import GraphError, load
+from jaxgraph import GraphError, from_jax, load
+from jaxgraph import compile as compile_graph
+from jaxgraph.report.dumps import Dumper
 
 MODEL = """\
 import jax, jax.numpy as jnp, numpy as np
@@ -100,6 +102,18 @@ def test_run_takes_the_example_arguments_unless_given_others(capsys):
     rng = np.random.default_rng(0)
     w, x = (rng.standard_normal((n, 64), np.float32) / 4 for n in (64, 96))
     assert np.allclose(np.load("y.npy"), np.tanh(x @ w), atol=1e-5) and not np.load("z.npy").any()
+
+
+def test_what_no_file_can_hold_still_runs_and_prints(capsys):
+    with Path("model.py").open("a") as file:
+        file.write("turned = lambda x=np.float32([3, -4]): x * 1j\n")
+    assert jaxgraph(capsys, "check", "--jobs=0", "-v7", "model.py:turned").code == 0
+    outcome = jaxgraph(capsys, "run", "model.py:turned", "-o", "y.txt")
+    assert "c64[2]: in magnitude, min 3, max 4" in outcome.out
+    assert np.loadtxt("y.txt", complex).tolist() == [3j, -4j]
+    graph = from_jax(lambda x: x * 1j, np.float32([3, -4]))
+    Dumper("graph,subgraph")(compile_graph(graph).bind(graph.values).executable)
+    assert "no dump" in capsys.readouterr().err and not list(Path().glob("graph-*"))
 
 
 def test_knobs_apply(capsys):

@@ -46,8 +46,8 @@ def test_a_transformation_gives_what_it_gives_of_jax_jit(name):
 @needs_kernels
 @pytest.mark.parametrize("name", OUTSIDE)
 def test_no_product_is_left_to_xla_under_a_transformation(name):
-    text = jax.jit(OUTSIDE[name](jaxgraph.jit(layer))).lower(W, X).compile().as_text()
-    assert "jaxgraph" in text and " dot(" not in text
+    text = jax.jit(OUTSIDE[name](jaxgraph.jit(layer))).lower(W, X).as_text()
+    assert "custom_call @jaxgraph" in text and "dot_general" not in text
 
 
 @needs_kernels

@@ -6,7 +6,7 @@ import platform
 import time
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -114,7 +114,9 @@ class _Evaluation:
         result.flops = total_flops(graph.ops)
         result.input_bytes = sum(t.nbytes for t in graph.inputs)
         result.output_bytes = sum(t.nbytes for t in graph.outputs)
-        result.document = serialize.to_dict(graph) if settings.verbose >= 7 else None
+        if settings.verbose >= 7:
+            with suppress(GraphError):  # no file can hold an opaque op
+                result.document = serialize.to_dict(graph)
         result.device = find_device(settings.options.engine).device_kind
         settings.options.validate(graph)
         require_memory(graph, settings)

@@ -31,6 +31,7 @@ def choose_edges(fusion: Fusion, given: Graph, wanted: bool | Collection[int]) -
         t.id: t
         for t in fusion.fused_edges()
         if given.consumers.get(t.id) and not is_shared(fusion.graph.producers[t.id])
+        if fusion.graph.producers[t.id].inputs  # a number is no edge to speak of
     }
     if isinstance(wanted, bool):
         return list(edges.values()) if wanted else []

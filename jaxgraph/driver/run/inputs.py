@@ -59,7 +59,7 @@ def gather(
     examples = graph.carried.keys() - graph.carried_constants.keys() - arrays.keys()
     if examples:
         notes.append(
-            f"as saved with the graph: {listing([t for t in graph.inputs if t.id in examples])}"
+            f"the example values: {listing([t for t in graph.inputs if t.id in examples])}"
         )
     arrays = {**graph.carried, **arrays}
     for tensor_id in quantized:

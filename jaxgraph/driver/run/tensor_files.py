@@ -108,8 +108,14 @@ def encode(arrays: Mapping[str, Array], suffix: str) -> bytes:
         np.save(file, array, allow_pickle=False)
     else:
         rows = array.reshape(math.prod(array.shape[:-1]), math.prod(array.shape[-1:]))
-        np.savetxt(file, rows, "%.9g" if array.dtype.kind == "f" else "%d", TEXTS[suffix])
+        np.savetxt(file, rows, _text_format(array.dtype), TEXTS[suffix])
     return file.getvalue()
+
+
+def _text_format(dtype: np.dtype) -> str:
+    if dtype.kind not in "fc":
+        return "%d"
+    return "%.17g" if np.finfo(dtype).bits > 32 else "%.9g"
 
 
 def _is_standard(dtype: np.dtype) -> bool:
