@@ -107,9 +107,9 @@ OTHER_TYPES = X, jax.random.key(0), np.arange(64, dtype=np.uint32)
 
 @pytest.mark.parametrize("examples", [True, False])
 @pytest.mark.filterwarnings("error")
-def test_bench_takes_types_that_onednn_lacks(examples):
+def test_check_takes_types_that_onednn_lacks(examples):
     arguments = OTHER_TYPES if examples else jax.eval_shape(lambda: OTHER_TYPES)
-    result = jaxgraph.bench(jaxgraph.from_jax(with_other_types, *arguments), runs=1)
+    result = jaxgraph.check(jaxgraph.from_jax(with_other_types, *arguments))
     assert result.status == "PASSED", result
 
 

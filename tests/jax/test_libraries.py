@@ -21,9 +21,9 @@ def assert_agrees_with_kernels(function, *arguments):
 
 def test_an_nnx_model_trains_with_batch_statistics_and_dropout():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it may lag behind JAX
-    rngs = nnx.Rngs(0)
+    rngs, filters = nnx.Rngs(0), lambda key, shape, dtype: jnp.asarray(normal(*shape) / 8)
     model = nnx.Sequential(
-        nnx.Conv(8, 16, (3, 3), use_bias=False, rngs=rngs),
+        nnx.Conv(8, 16, (3, 3), use_bias=False, kernel_init=filters, rngs=rngs),
         nnx.BatchNorm(16, rngs=rngs),
         nnx.gelu,
         nnx.Dropout(0.25, rngs=rngs),
@@ -55,7 +55,7 @@ def test_a_flax_model_takes_a_step_of_adam():
     nn, optax = pytest.importorskip("flax.linen"), pytest.importorskip("optax")
     model = nn.Sequential([nn.Dense(96), nn.LayerNorm(), nn.silu, nn.Dense(64)])
     optimiser = optax.chain(optax.clip_by_global_norm(1), optax.adamw(1e-3, eps=1e-3))
-    params = jax.jit(model.init)(KEY, X)
+    params = jax.tree.map(lambda x: normal(*x.shape) / 8, jax.eval_shape(model.init, KEY, X))
 
     def step(params, state, x):
         gradients = jax.grad(lambda params: jnp.mean((model.apply(params, x) - x) ** 2))(params)

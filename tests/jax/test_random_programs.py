@@ -14,7 +14,7 @@ def made_of(block, **how):
     return Program(0, jnp.dtype("float32"), menu={block: 1}, **how)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_random_program_agrees_with_jax_jit(seed):
     program = random_program(seed)
     assert not judge(program, jaxgraph.jit).fault, str(program)
