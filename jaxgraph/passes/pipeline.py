@@ -11,7 +11,7 @@ from jaxgraph.passes.attention import recompute_scores
 from jaxgraph.passes.context import Context
 from jaxgraph.passes.ordering import update_early
 from jaxgraph.passes.raising.activations import gate_by_relu, raise_gelu
-from jaxgraph.passes.raising.maxima import align_maxima
+from jaxgraph.passes.raising.alignment import align_softmax
 from jaxgraph.passes.raising.norms import raise_norms
 from jaxgraph.passes.raising.rotary import raise_rotary
 from jaxgraph.passes.raising.softmax import raise_softmax
@@ -30,7 +30,7 @@ def direct_logarithms(graph: Graph, context: Context) -> Graph:
 BUILT_IN: tuple[Pass, ...] = (
     direct_logarithms,  # first, since it would change the Log of a softmax that was spelt out
     split_into_slices,
-    align_maxima,
+    align_softmax,
     raise_softmax,
     raise_norms,
     raise_gelu,

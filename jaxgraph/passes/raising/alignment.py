@@ -1,21 +1,22 @@
-"""Undo the transpose that `vmap` puts between a softmax's maximum and its subtraction.
+"""Move the transposes that `vmap` puts inside a softmax or its gradient out of the way.
 
-Grouped-query attention in `jax.nn` has one, unless a mask or a bias comes first.
+Grouped-query attention in `jax.nn` has them, unless a mask or a bias comes first.
 """
-
-from dataclasses import replace
 
 from jaxgraph.graph import Graph, Op, Tensor
 from jaxgraph.ops.movement import permutation
 from jaxgraph.passes.context import Context
 from jaxgraph.passes.raising.drafts import Raising
 
-
-def align_maxima(graph: Graph, context: Context) -> Graph:
-    return Raising(graph, context, "align_maxima").each(["Subtract"], _attempt)
+_NAME = "align_softmax"
 
 
-def _attempt(raising: Raising, difference: Op) -> None:
+def align_softmax(graph: Graph, context: Context) -> Graph:
+    graph = Raising(graph, context, _NAME).each(["Subtract"], _align_maximum)
+    return Raising(graph, context, _NAME).each(["Add"], _align_terms)
+
+
+def _align_maximum(raising: Raising, difference: Op) -> None:
     """transpose(x) - transpose(max(x)) becomes transpose(x) - max(transpose(x))."""
     moved, shift = difference.inputs
     transpose = raising.producer(moved)
@@ -27,7 +28,27 @@ def _attempt(raising: Raising, difference: Op) -> None:
     if reduced and _axes_of_maximum(raising, shift, x) == kept:
         last = raising.graph.producers[shift.id]
         new = raising.new_op(last, "ReduceMax", [moved], [shift], axes=reduced, keep_dims=True)
-        raising.replacements[last.id] = [replace(new, id=last.id)]
+        raising.replacements[last.id] = [new]
+
+
+def _align_terms(raising: Raising, total: Op) -> None:
+    """transpose(a) + transpose(y * sum(c)) becomes transpose(a + y * sum(c))."""
+    moves = [
+        op for op in map(raising.producer, total.inputs) if op and op.kind == "StaticTranspose"
+    ]
+    if len(moves) < 2 or permutation(moves[0]) != permutation(moves[1]):
+        return
+    a, b = terms = [op.inputs[0] for op in moves]
+    products = (op for op in map(raising.producer, terms) if op and op.kind == "Multiply")
+    factors = (raising.producer(raising.source(t)) for op in products for t in op.inputs)
+    is_plain = a.type == b.type and total.inputs[0].type == total.inputs[1].type
+    if is_plain and any(op and op.kind == "ReduceSum" for op in factors):
+        inner = raising.new_tensor(total.outputs[0].dtype, a.shape)
+        order = permutation(moves[0])
+        raising.replacements[total.id] = [
+            raising.new_op(total, "Add", terms, [inner]),
+            raising.new_op(total, "StaticTranspose", [inner], total.outputs, order=order),
+        ]
 
 
 def _axes_of_maximum(raising: Raising, tensor: Tensor, x: Tensor) -> list[int] | None:
