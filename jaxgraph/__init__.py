@@ -19,6 +19,7 @@ _HOMES = {
     "compile": "compiler",
     "explain": "report.explain.api",
     "from_jax": "frontend.jax_import.entry",
+    "from_torch": "frontend.torch_import",
     "implementation": "frontend.rules",
     "jit": "compiler.jit",
     "load": "frontend",
@@ -27,6 +28,7 @@ _HOMES = {
     "sample_inputs": "driver.fill",
     "save": "graph.serialize",
     "to_jax": "compiler",
+    "torch_backend": "compiler.pytorch",
 }
 __all__ = list(_HOMES)
 
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from jaxgraph.compiler import compile as compile
     from jaxgraph.compiler import to_jax as to_jax
     from jaxgraph.compiler.jit import jit as jit
+    from jaxgraph.compiler.pytorch import torch_backend as torch_backend
     from jaxgraph.driver.bench.runner import bench as bench
     from jaxgraph.driver.check import check as check
     from jaxgraph.driver.fill import sample_inputs as sample_inputs
@@ -45,6 +48,7 @@ if TYPE_CHECKING:
     from jaxgraph.frontend.patterns import Pat as Pat
     from jaxgraph.frontend.rules import implementation as implementation
     from jaxgraph.frontend.rules import rewrite as rewrite
+    from jaxgraph.frontend.torch_import import from_torch as from_torch
     from jaxgraph.graph import Graph as Graph
     from jaxgraph.graph import GraphError as GraphError
     from jaxgraph.graph.serialize import save as save

@@ -43,6 +43,10 @@ def run_shell(code):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch, request):
+    if page.name == "torch.md":
+        pytest.importorskip("torch")
+        pytest.importorskip("onnxscript")
+
     def forget_new_kinds(known=frozenset(OPS)):
         for kind in OPS.keys() - known:
             del OPS[kind]

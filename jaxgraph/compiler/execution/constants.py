@@ -20,6 +20,8 @@ from jaxgraph.kernels.orders import to_physical
 from jaxgraph.kernels.step import Step, generated_code
 from jaxgraph.ops import storage
 
+Folds = dict[tuple[int, ...], jax.stages.Compiled]  # of one plan, by the ids of what they compute
+
 
 class Constants:
     """Folded and packed values are shared between signatures, and live while one uses them."""
@@ -43,8 +45,10 @@ class Constants:
         own.given, own._recipes = given, recipes
         return own
 
-    def resolve(self, plan: Plan, disk: DiskCache) -> dict[int, jax.Array]:
-        """Every constant that the plan's steps read, in memory order."""
+    def resolve(
+        self, plan: Plan, disk: DiskCache, folds: Folds | None = None
+    ) -> dict[int, jax.Array]:
+        """Every constant that the plan's steps read, in memory order. `folds` keeps the code."""
         recipes = dict(self._recipes)
         for step in plan.folded:
             recipe = repr((step.key, [recipes[t.id] for t in step.inputs]))
@@ -61,7 +65,7 @@ class Constants:
         }
         values = {i: array for i, array in found.items() if array is not None}
         if missing := [t for t in read.values() if t.id not in values]:
-            arrays = self.fold(plan.folded, plan.orders, missing, disk)
+            arrays = self.fold(plan.folded, plan.orders, missing, disk, folds)
             for tensor, array in zip(missing, arrays, strict=True):
                 values[tensor.id] = self._derived[keys[tensor.id]] = array
         return values
@@ -72,6 +76,7 @@ class Constants:
         orders: Mapping[int, Order],
         wanted: Sequence[Tensor],
         disk: DiskCache,
+        folds: Folds | None = None,
     ) -> list[jax.Array]:
         """Compute the wanted results of these steps, in memory order."""
         steps = needed(folded_steps, (t.id for t in wanted))
@@ -87,9 +92,11 @@ class Constants:
         stays = self._device.platform == "cpu" or not generated_code(steps)
         device = self._device if stays else find_device("cpu")
         arrays = jax.device_put([self.given[t.id] for t in sources], device)
-        lowered, options = jax.jit(fold).lower(*arrays), XLA_OPTIONS.get(device.platform)
-        folded = artefacts.xla_executable(disk, lowered, steps, device, options)(*arrays)
-        return list(jax.block_until_ready(folded))
+        folds, key = {} if folds is None else folds, tuple(t.id for t in wanted)
+        if key not in folds:
+            lowered, options = jax.jit(fold).lower(*arrays), XLA_OPTIONS.get(device.platform)
+            folds[key] = artefacts.xla_executable(disk, lowered, steps, device, options)
+        return list(jax.block_until_ready(folds[key](*arrays)))
 
 
 def _digest(array: Any) -> str:

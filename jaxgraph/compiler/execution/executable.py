@@ -1,5 +1,6 @@
 """A graph compiled at one signature, and a plain call of it."""
 
+import copy
 import time
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
@@ -11,9 +12,10 @@ import jax
 from jaxgraph.compiler import buffers, events, traces
 from jaxgraph.compiler.arguments import Results
 from jaxgraph.compiler.cache import artefacts
+from jaxgraph.compiler.cache.disk import DiskCache
 from jaxgraph.compiler.devices import find_device
 from jaxgraph.compiler.execution import ranges
-from jaxgraph.compiler.execution.constants import Constants
+from jaxgraph.compiler.execution.constants import Constants, Folds
 from jaxgraph.compiler.execution.schedule import PartitionCall, finish, run_schedule
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.partitions.grouping import make_partitions
@@ -52,16 +54,8 @@ class Executable:
             self.partitions = make_partitions(self.plan, options)
             codes = generated_code([*self.plan.folded, *self.plan.steps])
             shared_ms = sum(code.compile_ms for code in codes if not code.load(cache))
-        self.constants = constants.resolve(self.plan, disk)
-        # Constants wait on the device of the partition that reads them.
-        self.resident = [
-            {
-                t.id: moved(self.constants[t.id], partition.device)
-                for t in partition.inputs
-                if t.id in self.constants
-            }
-            for partition in self.partitions
-        ]
+        self._take(constants, disk)
+        self._folds: Folds = {}  # for `with_constants`
         self.transfers = find_transfers(self.partitions)
         self.placed = any(partition.device != self.device for partition in self.partitions)
         self._generated = bool(generated_code(self.plan.steps))
@@ -79,6 +73,14 @@ class Executable:
     def compile_ms(self) -> float:
         """Planning, generating kernels, folding constants, and XLA's compiles."""
         return sum(partition.planning_ms + partition.compile_ms for partition in self.partitions)
+
+    def with_constants(self, constants: Constants, disk: DiskCache) -> "Executable":
+        """The same code on other values of the same shapes, which are folded and packed now."""
+        twin = copy.copy(self)
+        with x64_if(self.needs_x64):
+            twin._take(constants, disk, self._folds)
+        twin._schedule = []
+        return twin
 
     def prepare(self, bound: bool) -> None:
         """Have XLA compile all that `Bound`, or else `run`, will need."""
@@ -118,6 +120,18 @@ class Executable:
         for tensor in self._wide:
             outputs[tensor.id] = storage.from_storage(outputs[tensor.id], tensor.dtype)
         return outputs
+
+    def _take(self, constants: Constants, disk: DiskCache, folds: Folds | None = None) -> None:
+        self.constants = constants.resolve(self.plan, disk, folds)
+        # Constants wait on the device of the partition that reads them.
+        self.resident = [
+            {
+                t.id: moved(self.constants[t.id], partition.device)
+                for t in partition.inputs
+                if t.id in self.constants
+            }
+            for partition in self.partitions
+        ]
 
     def _plain_schedule(self) -> list[PartitionCall]:
         last_reader = {t.id: p for p in self.partitions for t in p.inputs}
@@ -170,7 +184,7 @@ class Executable:
         staged = {}
         for tensor_id in self._staged_ids:
             if buffers.needs_staging(array := values[tensor_id], tensor_id in self._addressed):
-                copy = self._staging.take(tensor_id, array.shape, array.dtype)
-                copy[...] = array
-                values[tensor_id] = staged[tensor_id] = copy
+                aligned = self._staging.take(tensor_id, array.shape, array.dtype)
+                aligned[...] = array
+                values[tensor_id] = staged[tensor_id] = aligned
         return staged

@@ -55,7 +55,10 @@ class _Shortcut(NamedTuple):
 class Program:
     """A compiled graph. Call it with a dict of arrays, from as many threads as you like."""
 
-    def __init__(self, graph: Graph, constants: Arguments, options: Options) -> None:
+    def __init__(
+        self, graph: Graph, constants: Arguments, options: Options, lent: bool = False
+    ) -> None:
+        """Constants that are `lent` are not copied, and must not change while it is in use."""
         forks.refuse_if_forked()
         if not isinstance(graph, Graph):
             hint = "make one with jaxgraph.load(source), or with a builder's build()"
@@ -70,7 +73,8 @@ class Program:
         arrays, self._constant_shapes = self._accept(fixed, constants)
         in_place = self._carried if graph.axes or graph.template else ()  # a model's own weights
         copies = {
-            i: x if i in in_place else private_copy(x, self.device) for i, x in arrays.items()
+            i: x if lent or i in in_place else private_copy(x, self.device)
+            for i, x in arrays.items()
         }
         self._constants = Constants(jax.block_until_ready(copies), self.device)
         self.inputs = tuple(t for t in graph.inputs if t.id not in copies)
@@ -151,6 +155,14 @@ class Program:
         """
         arrays = self._accept(self.inputs, values)[0] if values else {}
         return self._for_inputs({t.id: shapes[t.id] for t in self.inputs}, arrays, bound=False)
+
+    def adopt_code(self, other: "Program") -> None:
+        """Take what `other` has compiled. It may differ only in the values of its constants."""
+        assert other.graph is self.graph and other._constant_shapes == self._constant_shapes
+        with other._lock:
+            compiled = dict(other._cache)
+        for key, executable in compiled.items():
+            self._cache[key] = executable.with_constants(self._constants, self.options.disk)
 
     def cache_info(self) -> CacheInfo:
         forks.refuse_if_forked()
