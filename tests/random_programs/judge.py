@@ -19,8 +19,18 @@ class Judgement(NamedTuple):
 
 
 def judge(program, jit):
-    ours, theirs = program.under(jit), program.under(jax.jit)
+    """XLA's library can lose a NaN in a maximum, and saturates some differences of bytes.
 
+    So a result that differs gets a second hearing, against `jax.jit` without that library.
+    """
+    ours, theirs = program.under(jit), program.under(jax.jit)
+    if not (judgement := _compare(program, ours, theirs)).fault:
+        return judgement
+    second = _compare(program, ours, jax.jit(theirs, compiler_options=WITHOUT_LIBRARY))
+    return judgement if second.fault else second
+
+
+def _compare(program, ours, theirs):
     def run(function, arguments):
         with jax.enable_x64(program.x64):
             return jax.tree.flatten(function(*arguments))
@@ -44,12 +54,10 @@ def judge(program, jit):
         with jax.enable_x64(True):
             exact = jax.tree.leaves(theirs(*_map_floats(_wide, arguments)))
         runs.append((run(ours, arguments)[0], run(theirs, arguments)[0], exact))
-    judgements, careful = [], []
-    if program.specials:  # XLA's library for reductions can lose a NaN in a maximum
-        careful = run(jax.jit(theirs, compiler_options=WITHOUT_LIBRARY), program.arguments)[0]
+    judgements = []
     for n in doubtful:
         results = [[_wide(leaves[n]) for leaves in each] for each in runs]
-        fault, share = _judge_specials(*results[0], *map(_wide, careful[n : n + 1]))
+        fault, share = _judge_specials(*results[0])
         if not fault:
             floor = FLOOR[want[n].dtype.name]
             fault, share = _judge_floats(results, floor, program.differentiated)
