@@ -6,11 +6,12 @@ from random_ops import RECIPES
 
 from jaxgraph.driver.check import check, expect
 from jaxgraph.driver.check.checker import VARIANTS
+from jaxgraph.ops import traits_of
 from jaxgraph.reference import REFERENCES
 
 
 def test_the_generator_knows_every_kind():
-    assert set(RECIPES) == set(REFERENCES)
+    assert set(RECIPES) == {kind for kind in REFERENCES if traits_of(kind).built_in}
 
 
 @pytest.mark.parametrize("seed", range(0, 2 * len(RECIPES), 7))

@@ -8,6 +8,7 @@ import math
 from functools import partial, reduce
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -21,7 +22,7 @@ from jaxgraph.ops.attributes import (
     channels,
     spatial_axes,
 )
-from jaxgraph.ops.matmul import NARROW_PRODUCT, matrix_product
+from jaxgraph.ops.matmul import matrix_product
 from jaxgraph.ops.numerics import product_precision
 from jaxgraph.ops.registry import INDICES, op
 from jaxgraph.ops.traits import Traits, channels_last
@@ -61,6 +62,11 @@ def _formats(node: Op) -> str:
     return "the op has " + ", ".join(f"{name} {node.attrs[name]}" for name in names)
 
 
+def _is_matrix_product(node: Op) -> bool:
+    is_pointwise = math.prod(Window.of(node).kernel) == 1 and node.attrs["groups"] == 1
+    return is_pointwise and node.attrs["data_format"] == "NXC"
+
+
 def _convolve(x: Array, weights: Array, node: Op, fpmath: FpMath) -> Array:
     window, groups, data_format = Window.of(node), node.attrs["groups"], node.attrs["data_format"]
     data_axes, weight_axes, _ = dimension_numbers(node)
@@ -81,9 +87,7 @@ def _convolve(x: Array, weights: Array, node: Op, fpmath: FpMath) -> Array:
     if depth == 1 and filters == groups and taps <= _MAX_UNROLLED_TAPS:
         per_tap = weights.transpose(weight_axes).reshape(filters, taps)
         return _depthwise(x, per_tap, window, axes, channel=data_axes[1])
-    # XLA's product would let a few sums over all pixels drift, and its convolution does not.
-    drifts = node.kind.endswith("Weights") and min(filters, depth) < NARROW_PRODUCT
-    if taps == 1 and groups == 1 and data_format == "NXC" and not drifts:
+    if _is_matrix_product(node):
         matrix = weights.transpose(weight_axes).reshape(filters, depth)
         (pixels,) = _all_taps(x, window, axes)
         return jnp.matmul(pixels, matrix.T, precision=precision)
@@ -225,7 +229,19 @@ def convolution_backward_data(
 def convolution_backward_weights(
     x: Array, dy: Array, shape: Array | None = None, *, node: Op, fpmath: FpMath
 ) -> Array:
-    return adjoint(lambda weights: _convolve(x, weights, node, fpmath), gradient_shape(node), dy)
+    transposed = partial(
+        adjoint, lambda weights: _convolve(x, weights, node, fpmath), gradient_shape(node)
+    )
+    if not (_is_matrix_product(node) and x.size and dy.size):
+        return transposed(dy)
+    # JAX's transpose would be a plain product, whose sums over all pixels drift.
+    weights = jax.eval_shape(transposed, dy)
+    (pixels,) = _all_taps(x, Window.of(node), spatial_axes(x.ndim, "NXC"))
+    rows, gradients = (each.reshape(-1, each.shape[-1]) for each in (pixels, dy))
+    precision = product_precision(fpmath, node.inputs[0].dtype, node.inputs[1].dtype)
+    matrix = matrix_product(rows.T, gradients, precision)
+    is_taps_first = node.attrs["weights_format"].startswith("X")
+    return (matrix if is_taps_first else matrix.T).reshape(weights.shape)
 
 
 @op(

@@ -17,7 +17,7 @@ from jaxgraph.ops.traits import Traits, row_major
 # Every mode permits an f32 accumulator, so that is what all of them get.
 AccumulationMode = Literal["strict", "relaxed", "any", "f32", "f16", "s32"]
 
-NARROW_PRODUCT = 8  # rows or columns, under which XLA does not sum in blocks
+_NARROW_PRODUCT = 8  # rows or columns, under which XLA does not sum in blocks
 # The sizes, best first, into which a depth is cut where its sums would drift.
 _PIECES = range(512, 127, -1)
 
@@ -104,10 +104,13 @@ def matrix_product(a: Array, b: Array, precision: lax.Precision) -> Array:
 
 
 def _longest_sum(rows: int, columns: int) -> int:
-    """XLA adds terms one after another for one row or few sums, and in lanes for one column."""
-    if rows == 1 or max(rows, columns) < NARROW_PRODUCT:
+    """XLA adds terms one after another for one row or few sums, and in lanes for one column.
+
+    With AVX2 it also adds long runs for the columns at a matrix's ragged edge.
+    """
+    if rows == 1 or max(rows, columns) < _NARROW_PRODUCT:
         return 1 << 12
-    return 1 << 15 if columns == 1 else 1 << 18
+    return 1 << 15 if columns == 1 else 1 << 14
 
 
 def _check_shapes(a: Array, b: Array, transpose_b: bool) -> None:

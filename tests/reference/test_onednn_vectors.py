@@ -12,6 +12,7 @@ from jaxgraph import reference
 from jaxgraph.compiler import compile
 from jaxgraph.driver.check import check
 from jaxgraph.frontend import load
+from jaxgraph.ops import traits_of
 
 with gzip.open(Path(__file__).with_name("onednn_vectors.jsonl.gz"), "rt") as lines:
     VECTORS = {vector["name"]: vector for vector in map(json.loads, lines)}
@@ -60,4 +61,5 @@ def test_tolerances_admit_onednn(name):
 
 
 def test_every_kind_that_onednn_runs_has_a_vector():
-    assert set(ONE_OF_EACH_KIND) == set(reference.REFERENCES) - ONEDNN_REFUSES - OUR_OWN_KINDS
+    built_in = {kind for kind in reference.REFERENCES if traits_of(kind).built_in}
+    assert set(ONE_OF_EACH_KIND) == built_in - ONEDNN_REFUSES - OUR_OWN_KINDS

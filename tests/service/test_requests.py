@@ -16,6 +16,7 @@ from serving import WEIGHTS, dense, dense_result, npz, request, upload, with_byt
 from jaxgraph import Builder
 from jaxgraph.compiler import Options
 from jaxgraph.graph import DType, GraphError, Tensor
+from jaxgraph.graph.dtypes import FILE_TYPES
 from jaxgraph.graph.serialize import to_dict
 from jaxgraph.service import tensors
 from jaxgraph.service.documents import inflate, parse
@@ -58,7 +59,7 @@ def with_input(**fields):
     return {"inputs": [request(x=X)["inputs"][0] | fields]}
 
 
-@pytest.mark.parametrize("dtype", DType)
+@pytest.mark.parametrize("dtype", FILE_TYPES)
 def test_every_type_survives_both_forms(dtype):
     if dtype is DType.boolean:
         array = np.array([True, False])

@@ -8,6 +8,7 @@ from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.driver.fill.draw import TABLE, Fill, draw
 from jaxgraph.frontend import Builder
 from jaxgraph.graph import DType, Tensor
+from jaxgraph.graph.dtypes import FILE_TYPES
 
 
 def run(builder, *outputs):
@@ -26,7 +27,7 @@ def test_the_seed_alone_decides():
     assert (sample_inputs(graph, 3)[0] != sample_inputs(graph, 4)[0]).all()
 
 
-@pytest.mark.parametrize("dtype", DType)
+@pytest.mark.parametrize("dtype", FILE_TYPES)
 @pytest.mark.parametrize("shape", [(), (0, 3), (5, 7), (3, TABLE + 1)])
 def test_every_type_and_size_can_be_drawn(dtype, shape):
     value = draw(Tensor(0, dtype, shape), Fill(2.0), np.random.default_rng(0))
