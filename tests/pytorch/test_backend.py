@@ -154,6 +154,21 @@ def test_attention_with_shared_heads_and_a_row_without_keys():
         mask[:, 0] = False
 
 
+def test_the_fast_paths_of_pytorchs_transformer_layers():
+    first = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    second = nn.TransformerEncoderLayer(
+        8, 2, 16, 0, "gelu", batch_first=True, norm_first=True
+    ).eval()
+
+    def function(x, padding, future):
+        x = second(first(x, src_key_padding_mask=padding), src_mask=future)
+        return first.self_attn(x, x, x, key_padding_mask=padding)
+
+    padding = torch.arange(4) >= torch.tensor([[4], [3], [1], [2]])
+    args = torch.randn(4, 4, 8), padding, torch.ones(4, 4, dtype=torch.bool).triu(1)
+    assert_close(compiled(function)(*args), function(*args))
+
+
 def test_dynamic_shapes_are_compiled_up_to_a_limit(told, monkeypatch):
     programs = spy(monkeypatch, Executable, "__init__")
 
@@ -178,8 +193,7 @@ def test_training_mode_keeps_pytorchs_statistics_and_random_numbers(told):
         results.append([each(x), each(x)])
     assert_close(*results)
     assert_close(model.state_dict(), twin.state_dict())
-    assert any("dropout" in message or "bernoulli" in message for message in told)
-    told.clear()
+    expect(told, "dropout in a Dropout to PyTorch: it draws")
 
 
 def test_only_the_ops_that_fail_are_left_to_pytorch(told, monkeypatch):
@@ -205,9 +219,9 @@ def test_only_the_ops_that_fail_are_left_to_pytorch(told, monkeypatch):
 
 
 def test_a_wrong_translation_is_not_used(told, monkeypatch):
-    from jaxgraph.compiler.pytorch import segment
+    from jaxgraph.compiler.pytorch.stand_ins import STAND_INS
 
-    monkeypatch.setitem(segment._STAND_INS, torch.ops.aten.sin.default, torch.cos)
+    monkeypatch.setitem(STAND_INS, torch.ops.aten.sin.default, torch.cos)
     x = torch.randn(4)
     assert_close(compiled(lambda x: x.sin())(x), x.sin())
     expect(told, "aten.sin at .* other values")

@@ -8,13 +8,12 @@ import torch
 
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.pytorch.splitting import IS_WEIGHT
+from jaxgraph.compiler.pytorch.stand_ins import STAND_INS
 from jaxgraph.compiler.pytorch.weights import Programs
 from jaxgraph.frontend.onnx_import.template import model_graph
 from jaxgraph.frontend.torch_import.exporting import onnx_model
 from jaxgraph.frontend.torch_import.tensors import as_numpy, as_torch, is_dense, order_of
 from jaxgraph.graph import GraphError, Order
-
-_aten = torch.ops.aten
 
 
 class Segment:
@@ -58,7 +57,9 @@ def _for_export(module: Any, inputs: Sequence[Order], outputs: Sequence[Order]) 
 
     def permuted(node: Any, order: Order) -> Any:
         is_plain = list(order) == sorted(order)
-        return node if is_plain else graph.call_function(_aten.permute.default, (node, order))
+        return (
+            node if is_plain else graph.call_function(torch.ops.aten.permute.default, (node, order))
+        )
 
     ports = module.graph.find_nodes(op="placeholder")
     for node, port in [(node, graph.placeholder(node.name)) for node in ports]:
@@ -70,36 +71,8 @@ def _for_export(module: Any, inputs: Sequence[Order], outputs: Sequence[Order]) 
         elif node.op != "placeholder":
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
             copy.meta = {key: x for key, x in node.meta.items() if key == "stack_trace"}
-            copy.target = _STAND_INS.get(node.target, node.target)
+            copy.target = STAND_INS.get(node.target, node.target)
     return torch.fx.GraphModule(module, graph)
-
-
-def _attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    attn_mask: Any = None,
-    scale: float | None = None,
-) -> tuple[Any]:
-    """The exporter's own form lacks shared key heads, and gives NaN for a row without keys."""
-    if attn_mask is not None and attn_mask.shape[-1] != key.shape[2]:
-        attn_mask = attn_mask.expand(*attn_mask.shape[:-1], key.shape[2])
-    result = torch.nn.functional.scaled_dot_product_attention(
-        *(query, key, value, attn_mask, dropout_p, is_causal),
-        scale=scale,
-        enable_gqa=query.shape[1] != key.shape[1],
-    )
-    return (result,)
-
-
-_STAND_INS = {
-    _aten.view.default: _aten.reshape.default,
-    _aten._unsafe_view.default: _aten.reshape.default,
-    _aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
-}
 
 
 def _inverse(order: Order) -> Order:

@@ -1,12 +1,16 @@
 """What messages say of FX nodes, and of PyTorch's errors."""
 
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+import torch
 
 from jaxgraph.graph import GraphError
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
+_PYTORCH = torch.__path__[0] + os.sep
 _LONGEST_REASON = 200
 
 
@@ -33,10 +37,12 @@ def _operator(node: Any) -> str:
     return str(named[0].overloadpacket if named else getattr(node.target, "__name__", node.target))
 
 
-def _place(nodes: Iterable[Any]) -> str:
-    """The first of these nodes' lines in the user's code, and not in one of PyTorch's layers."""
+def _place(nodes: Sequence[Any]) -> str:
+    """The first of these nodes' lines in the user's code, or else the first one's layer."""
     for node in nodes:
-        if frames := _FRAME.findall(node.meta.get("stack_trace") or ""):
-            own = [frame for frame in frames if "site-packages/torch/" not in frame[0]]
-            return " at {}:{}".format(*(own or frames)[-1])
-    return ""
+        frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+        if own := [frame for frame in frames if not frame[0].startswith(_PYTORCH)]:
+            return " at {}:{}".format(*own[-1])
+    layers = (list((node.meta.get("nn_module_stack") or {}).values()) for node in nodes)
+    kind = next((stack[-1][1] for stack in layers if stack), None)
+    return f" in a {getattr(kind, '__name__', kind)}" if kind else ""
