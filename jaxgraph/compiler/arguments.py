@@ -72,7 +72,8 @@ def listing(tensors: Sequence[Tensor]) -> str:
 def output_names(graph: Graph, keys: Iterable[Any]) -> dict[int, str]:
     """Outputs go by name if all inputs did, and each has a name of its own. Else this is empty."""
     names = {t.id: t.name for t in graph.outputs if t.name}
-    by_name = {type(key) for key in keys} == {str}
+    types = {type(key) for key in keys}
+    by_name = types == {str} if types else all(t.id in graph.values for t in graph.inputs)
     return names if by_name and len(set(names.values())) == len(graph.outputs) else {}
 
 

@@ -40,6 +40,7 @@ def for_onednn(graph: Graph) -> Graph:
     """
     if other_kinds(graph):
         return graph
+    graph = replace(graph, ops=tuple(map(_with_its_attributes, graph.ops)))
     results = [
         t
         for op in _on_constants(graph)
@@ -57,6 +58,11 @@ def for_onednn(graph: Graph) -> Graph:
     kept = (t for t in graph.inputs if t.id in read or t.role != "constant")
     graph = replace(graph, ops=ops, inputs=(*kept, *new), values={**graph.values, **values})
     return with_tensors(graph, new)
+
+
+def _with_its_attributes(op: Op) -> Op:
+    """oneDNN's MaxPool cannot be told to keep -inf, and gives the lowest finite value for it."""
+    return replace(op, attrs={k: x for k, x in op.attrs.items() if k != "keep_minus_inf"})
 
 
 def _on_constants(graph: Graph) -> list[Op]:

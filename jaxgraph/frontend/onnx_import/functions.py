@@ -69,6 +69,8 @@ def expansion(
     proto = onnx.FunctionProto.FromString(text)
     if not proto.node:
         raise GraphError("ONNX defines no result for these inputs and attributes")
+    made = {name for each in proto.node for name in each.output}
+    proto.input.extend(name for name in proto.output if name not in made)  # so they are absent
     del proto.attribute[:]
     defaults = (attribute.default_value for attribute in schema.attributes.values())
     proto.attribute_proto.extend(default for default in defaults if default.name)

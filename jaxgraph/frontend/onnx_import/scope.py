@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from jax.extend import source_info_util
 from jaxgraph.frontend.jax_import.graph_ops import graph_op
 from jaxgraph.frontend.onnx_import import functions
 from jaxgraph.frontend.onnx_import.ops import OPS
-from jaxgraph.frontend.onnx_import.ops.registry import OnnxOp, form_of, has_kinds
+from jaxgraph.frontend.onnx_import.ops.registry import Declines, OnnxOp, form_of, has_kinds
 from jaxgraph.frontend.onnx_import.values import Known, NeedsValue, Value, dtype_of
 from jaxgraph.graph import GraphError, Tensor
 from jaxgraph.graph.limits import MAX_OPS, check_size
@@ -172,13 +172,14 @@ class Call:
         if (own := self.scope.trace.model.functions.get(node.op_identifier())) is not None:
             return self._call(own, arguments, given, self.scope.is_hidden)
         entry = OPS.get((domain, node.op_type))
-        declines = not entry or (entry.floats_alone and not has_kinds(arguments[0]))
-        if declines and (schema := functions.function_schema(domain, node.op_type, self.version)):
-            function = functions.expansion(schema, node, given, arguments, self.version)
-            return self._call(function, arguments, given, is_hidden=True)
-        if not entry:
+        schema = functions.function_schema(domain, node.op_type, self.version)
+        if entry and not (schema and entry.floats_alone and not has_kinds(arguments[0])):
+            with suppress(Declines):
+                return self._apply(entry, arguments, {n: _plain(x) for n, x in given.items()})
+        if not schema:
             raise GraphError(f"the op {node.op_type} is not supported")
-        return self._apply(entry, arguments, {name: _plain(each) for name, each in given.items()})
+        function = functions.expansion(schema, node, given, arguments, self.version)
+        return self._call(function, arguments, given, is_hidden=True)
 
     def _call(
         self,
@@ -198,14 +199,9 @@ class Call:
             self.scope.depth + 1,
             is_hidden,
         )
-        outputs = list(function.outputs)
-        if is_hidden and len(outputs) < len(self.proto.outputs):  # it has only the named ones
-            places = [n for n, x in enumerate(self.proto.outputs) if x.name]
-        else:
-            places = list(range(len(outputs)))
-        wanted = {n: x for n, x in zip(places, outputs, strict=False) if self.wants(n)}
+        wanted = {n: x for n, x in enumerate(function.outputs) if self.wants(n)}
         results = dict(zip(wanted, scope.run(function, list(wanted.values())), strict=True))
-        return [results.get(n) for n in range(max(places, default=-1) + 1)]
+        return [results.get(n) for n in range(len(function.outputs))]
 
     def _apply(
         self, entry: OnnxOp, arguments: Sequence[Value | None], attributes: Mapping[str, Any]

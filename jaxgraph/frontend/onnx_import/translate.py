@@ -110,7 +110,7 @@ def _without_unread_constants(graph: Graph) -> Graph:
 
 
 def _shape(port: ir.Value, shapes: Mapping[str, Shape]) -> Shape:
-    if port.name not in shapes:
+    if port.name is None or port.name not in shapes:
         raise GraphError(f"the shape of input {port.name!r} is unknown")
     return shapes[port.name]
 

@@ -81,6 +81,8 @@ class Surroundings:
             source = op.inputs[0]
             if source.dtype not in FLOATS or chain[-1].dtype not in (source.dtype, DType.f32):
                 break
+            if op.kind == "TypeCast" and source.dtype == chain[-1].dtype != DType.f32:
+                break  # it is there only to insist on a rounding
             chain.append(source)
         return chain
 

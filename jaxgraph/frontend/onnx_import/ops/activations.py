@@ -9,7 +9,15 @@ from jax import Array
 
 from jaxgraph.frontend.jax_import.graph_ops import graph_op
 from jaxgraph.frontend.onnx_import.ops.reductions import position_of_extreme
-from jaxgraph.frontend.onnx_import.ops.registry import RUNTIME, Node, chosen, has_kinds, op
+from jaxgraph.frontend.onnx_import.ops.registry import (
+    RUNTIME,
+    Declines,
+    Node,
+    chosen,
+    has_kinds,
+    op,
+    rounds_each_step,
+)
 from jaxgraph.frontend.onnx_import.values import Value
 from jaxgraph.graph import GraphError
 from jaxgraph.ops.attributes import resolve_axis
@@ -98,6 +106,8 @@ def _rows(x: Array, axis: int | None, node: Node) -> tuple[Array, int]:
 @op("Softmax")
 def softmax(x: Array, *, axis: int | None = None, node: Node) -> Array:
     rows, axis = _rows(x, axis, node)
+    if node.version >= 13 and rounds_each_step(x.dtype, x.shape):
+        raise Declines
     y = graph_op("SoftMax", rows, axis=axis) if has_kinds(x) else jax.nn.softmax(rows, axis)
     return y.reshape(x.shape)
 

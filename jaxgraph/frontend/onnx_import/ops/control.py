@@ -97,7 +97,7 @@ def loop(
         raise GraphError("it has neither a trip count nor a condition, so it never ends")
 
     def unrolled(asks: bool) -> list[Any] | None:
-        goes_on, state, rows = condition or Value(_TRUE), list(initial), []
+        goes_on, state, rows = condition or Value(_TRUE), list(initial), list[Any]()
         for n in range(int(node.known(limit).item())) if limit else itertools.count():
             if goes_on.numbers is None and not asks:
                 return None

@@ -52,7 +52,11 @@ def conv(
     window = window_of(x.shape[2:], **{**attrs, "kernel_shape": weights.shape[2:]})
     if has_kinds(x) and x.ndim <= 5:
         operands = [x, weights] if bias is None else [x, weights, bias]
-        options = {"dilations": window.dilations, "groups": group, "weights_format": "OIX"}
+        options: dict[str, Any] = {
+            "dilations": window.dilations,
+            "groups": group,
+            "weights_format": "OIX",
+        }
         return graph_op("Convolution", *operands, **options, **_attrs(window))
     y = lax.conv_general_dilated(
         x, weights, window.strides, window.pads, None, window.dilations, None, group
@@ -163,9 +167,14 @@ def max_unpool(
 def average_pool(
     x: Array, *, ceil_mode: int = 0, count_include_pad: int = 0, **attrs: Any
 ) -> Array:
-    """What `ceil_mode` adds to the padding never counts."""
+    """PyTorch and ONNX Runtime never count what `ceil_mode` adds to the padding.
+
+    ONNX's reference does, and is followed for dilated pools, which PyTorch cannot export.
+    """
     given = window_of(x.shape[2:], **attrs)
     window, excludes = _rounded_up(given, x.shape[2:], ceil_mode), not count_include_pad
+    if count_include_pad and max(window.dilations) > 1:
+        return _taps(x, window, 0).mean(-1)
     has_kind = has_kinds(x) and x.ndim <= 5 and max(window.dilations) == 1
     if count_include_pad and (window != given or not has_kind):
         x, excludes = jnp.pad(x, [(0, 0), (0, 0), *given.pads]), True

@@ -140,7 +140,8 @@ def roi_align(
     most = max(
         sampling_ratio if sampling_ratio > 0 else int(node.known(counts.max(), "samples")), 1
     )
-    shape, taps, is_taken, is_inside = (len(rois), *bins, most, most), [], True, True
+    shape, taps = (len(rois), *bins, most, most), []
+    is_taken = is_inside = lifted(np.array(True))
     for n, size in enumerate(x.shape[2:]):
         start, step, count = (
             each[:, n].reshape(-1, 1, 1, 1, 1) for each in (starts, steps, counts)

@@ -16,10 +16,12 @@ from jaxgraph.frontend.onnx_import.ops.registry import (
     is_float,
     one_type,
     op,
+    rounded,
     scalar,
     xp,
 )
 from jaxgraph.frontend.onnx_import.values import Value, dtype_of, numpy_type
+from jaxgraph.graph import GraphError
 
 
 def _as_in_numpy(**functions: str) -> None:
@@ -31,7 +33,7 @@ def _as_in_numpy(**functions: str) -> None:
             one_type(*operands)
             compute = getattr(xp(*operands), function)
             is_unary = getattr(np, function).nin == 1
-            return compute(*operands) if is_unary else functools.reduce(compute, operands)
+            return rounded(compute(*operands) if is_unary else functools.reduce(compute, operands))
 
     for name, function in functions.items():
         register(name, function)
@@ -65,7 +67,7 @@ def divide(a: Either, b: Either) -> Either:
     """Integers are cut towards zero."""
     one_type(a, b)
     if is_float(a):
-        return a / b
+        return rounded(a / b)
     return (a - np.fmod(a, b)) // b if xp(a, b) is np else lax.div(*jnp.broadcast_arrays(a, b))
 
 
@@ -158,9 +160,8 @@ def converted(x: Either, dtype: np.dtype[Any], saturate: int = 1) -> Either:
         x, largest = x.astype(np.float32), np.float32(ml_dtypes.finfo(dtype).max)
         x = xp(x).minimum(xp(x).maximum(x, -largest), largest) if saturate else x
     elif target.bits == 4:
-        if is_float(x):  # ONNX leaves what is out of range open; its reference gives 0
-            limits = ml_dtypes.iinfo(dtype)
-            x = xp(x).where((x > limits.min - 1) & (x < limits.max + 1), x, scalar(0, x))
+        if is_float(x):  # what is out of range is left open, and references differ
+            raise GraphError(f"a float cannot be cast to {dtype}", hint="use QuantizeLinear")
         x = x.astype(np.int32)
     return x.astype(dtype)
 

@@ -77,9 +77,24 @@ def gather_nd(x: Either, indices: Value, *, batch_dims: int = 0, node: Node) -> 
 
 def _scattered(x: Array, indices: Sequence[Either], updates: Array, reduction: str) -> Array:
     one_type(x, updates)
+    if reduction == "mean":
+        return _averaged(x, indices, updates)
     places = x.at[tuple(map(lifted, indices))]
     y: Array = getattr(places, chosen("reduction", reduction, _REDUCTIONS))(updates, mode="clip")
     return y
+
+
+def _averaged(x: Array, indices: Sequence[Either], updates: Array) -> Array:
+    """Each element with its updates. Terms are divided first, so that their sum cannot overflow."""
+    wide = jnp.promote_types(x.dtype, np.float32 if is_float(x) else np.int32)
+    own, others = x.astype(wide), updates.astype(wide)
+    counts = _scattered(jnp.ones_like(own), indices, jnp.ones_like(others), "add")
+    shares = picked(counts, indices)
+    if is_float(x):
+        return _scattered(own / counts, indices, others / shares, "add").astype(x.dtype)
+    whole = _scattered(own // counts, indices, others // shares, "add")
+    rest = _scattered(own % counts, indices, others % shares, "add")
+    return (whole + rest // counts).astype(x.dtype)
 
 
 @op("ScatterElements", "Scatter")

@@ -97,7 +97,7 @@ def skip_layer_normalization(
 ) -> list[Array | None]:
     total = x + skip if bias is None else x + bias + skip
     y, *stats = _layer_norm(total, gamma, beta, -1, epsilon, node.wants(1) or node.wants(2))
-    return [y, *(stats or [None, None]), total]
+    return [y, *stats, total] if stats else [y, None, None, total]
 
 
 @op("SkipSimplifiedLayerNormalization", domain=RUNTIME)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgraph.frontend.jax_import.graph_ops import graph_op
-from jaxgraph.frontend.onnx_import.ops.registry import RUNTIME, has_kinds, one_type, op
+from jaxgraph.frontend.onnx_import.ops.registry import RUNTIME, has_kinds, one_type, op, rounded
 
 
 def product(
@@ -25,7 +25,8 @@ def product(
 
 @op("MatMul")
 def matmul(a: Array, b: Array) -> Array:
-    return product(a, b)
+    y: Array = rounded(product(a, b))
+    return y
 
 
 @op("Gemm")

@@ -76,7 +76,7 @@ def dequantized(
     if zero:
         y = y - _spread(converted(zero.traced, wide), q.shape, axis, block_size)
     factor = _spread(scale.traced.astype(np.float32), q.shape, axis, block_size)
-    return (y.astype(np.float32) * factor).astype(dtype.numpy)
+    return jnp.multiply(y.astype(np.float32), factor).astype(dtype.numpy)
 
 
 @op("DequantizeLinear")

@@ -42,7 +42,8 @@ def constant(
             return np.array(floats, np.float32)
         return np.array(value_ints if value_int is None else value_int, np.int64)
     output = node.proto.outputs[0]
-    return Value.constant(output.name or "", value, output.meta) if node.is_outermost else value
+    is_named = node.is_outermost and not output.is_graph_output()
+    return Value.constant(output.name or "", value, output.meta) if is_named else value
 
 
 @op("Identity")
@@ -66,7 +67,7 @@ def constant_of_shape(shape: Known, *, value: Known | None = None) -> Known:
 
 
 @op("EyeLike")
-def eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Array:
+def eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Either:
     rows, columns = positions(x.shape, 0), positions(x.shape, 1)
     return (columns - rows == _diagonal(k)).astype(numpy_type(dtype) if dtype else x.dtype)
 
@@ -199,7 +200,7 @@ def pad(
     filler = value.array if value and value.array.size else np.zeros((), x.dtype)
     filler = filler.astype(x.dtype).reshape(())
     if mode == "constant" and (xp(x, filler) is jnp or pads.min(initial=0) < 0):
-        return lax.pad(lifted(x), lifted(filler), [(*pair, 0) for pair in widths])
+        return lax.pad(lifted(x), lifted(filler), [(low, high, 0) for low, high in widths])
     if mode == "constant":
         return np.pad(x, widths, constant_values=filler) if x.ndim else x
     for axis, (before, after) in enumerate(widths):
