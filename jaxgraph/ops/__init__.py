@@ -9,7 +9,7 @@ from jaxgraph.ops import (  # noqa: F401
     interpolate,
     matmul,
     movement,
-    norm,
+    norms,
     pooling,
     quantize,
     reduction,

@@ -68,6 +68,12 @@ def _window(
     return {"strides": strides, "dilations": dilations, "pads_begin": begin, "pads_end": (*ends,)}
 
 
+def _reversed_pads(kernel: Shape, dilations: Shape, padding: Sequence[tuple[int, int]]) -> Shape:
+    """The leading pads of the window whose transpose has this `padding`."""
+    axes = zip(kernel, dilations, padding, strict=True)
+    return tuple((size - 1) * dilation - low for size, dilation, (low, _) in axes)
+
+
 @float_rule("conv_general_dilated")
 def convolution(site: Site, lhs: Tensor, rhs: Tensor) -> Tensor | None:
     params = site.params
@@ -141,14 +147,13 @@ def _transposed_weights_gradient(site: Site, x: Tensor, dy: Tensor) -> Tensor | 
         return None
     left, right, out = map(_swapped, params["dimension_numbers"])
     layout, groups, kernel = _layout(left), params["batch_group_count"], _sizes(site.shape, out[2:])
-    taps = zip(kernel, params["window_strides"], params["padding"], strict=True)
     window = _window(
         _sizes(dy.shape, right[2:]),
         _sizes(x.shape, left[2:]),
         kernel,
         strides=params["lhs_dilation"],
         dilations=params["window_strides"],
-        begin=tuple((size - 1) * dilation - low for size, dilation, (low, _) in taps),
+        begin=_reversed_pads(kernel, params["window_strides"], params["padding"]),
     )
     order = layout.weights(range(x.rank))
     shape = _sizes((x.shape[left[1]], dy.shape[right[1]] // groups, *kernel), order)
@@ -175,14 +180,13 @@ def _data_gradient(site: Site, dy: Tensor, weights: Tensor) -> Tensor:
         params["feature_group_count"],
         _sizes(weights.shape, right[2:]),
     )
-    taps = zip(kernel, params["rhs_dilation"], params["padding"], strict=True)
     window = _window(
         _sizes(site.shape, out[2:]),
         _sizes(dy.shape, left[2:]),
         kernel,
         strides=params["lhs_dilation"],
         dilations=params["rhs_dilation"],
-        begin=tuple((size - 1) * dilation - low for size, dilation, (low, _) in taps),
+        begin=_reversed_pads(kernel, params["rhs_dilation"], params["padding"]),
     )
     filters = _with_channels_exchanged(emit, emit.transpose(weights, right), groups)
     return _result(

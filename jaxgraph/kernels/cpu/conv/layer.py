@@ -11,7 +11,7 @@ from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, as_output, as_taps
 from jaxgraph.kernels.cpu.region import Region
 from jaxgraph.kernels.step import Step
-from jaxgraph.ops.norm import batch_norm
+from jaxgraph.ops.norms.channels import batch_norm
 from jaxgraph.ops.numerics import as_f32
 
 

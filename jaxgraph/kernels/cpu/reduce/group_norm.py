@@ -23,7 +23,8 @@ from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.vector.indices import ceil_div
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops.attributes import channel_axis
-from jaxgraph.ops.norm import apply_group_norm, averaging, moments
+from jaxgraph.ops.norms.channels import apply_group_norm
+from jaxgraph.ops.norms.statistics import averaging, moments
 from jaxgraph.ops.numerics import as_f32, narrow
 
 _CHUNK = 128  # pixels whose moments are taken about the first of them
