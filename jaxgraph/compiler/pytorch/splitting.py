@@ -57,7 +57,7 @@ def extract(
     module: Any, inside: Sequence[Node], results: Sequence[Node], repeated: Collection[Node] = ()
 ) -> tuple[Any, list[Node]]:
     """A module of these nodes and the `repeated` ones that they read, and what it takes."""
-    graph, copies, operands = torch.fx.Graph(), {}, []
+    graph, copies, operands = torch.fx.Graph(), {}, list[Node]()
 
     def copy_of(node: Node) -> Node:
         if node in copies:

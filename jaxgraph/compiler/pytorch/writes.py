@@ -38,7 +38,8 @@ class Watch:
         end = address + size
         spans = [(address, pages.start), (pages.end, end)] if pages else [(address, end)]
         views = [(ctypes.c_char * (b - a)).from_address(a) for a, b in spans if b > a]
-        self._copies = [(bytearray(view), view) for view in views]
+        # Unlike a memoryview, a bytearray compares with `memcmp`.
+        self._copies = [(bytearray(view), memoryview(view)) for view in views]
 
     def has_changed(self, address: int) -> bool:
         """`address` is where the data lies now. Writing equal values may count as a change."""
@@ -76,7 +77,7 @@ def _words(*values: int) -> bytearray:
 def _ioctl(descriptor: int, request: int, argument: bytearray) -> int:
     import fcntl  # which Windows lacks
 
-    return fcntl.ioctl(descriptor, request, argument)
+    return int(fcntl.ioctl(descriptor, request, argument))
 
 
 class _Pages:

@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from jaxgraph.frontend.onnx_import.template import model_graph
 from jaxgraph.frontend.torch_import.messages import op_at, reason_of
@@ -60,7 +61,7 @@ def onnx_model(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> i
         hint = 'torch.compile(module, backend="jaxgraph") leaves such a part to PyTorch'
         raise GraphError(f"the export fails: {reason_of(error)}", hint=hint) from error
     model: ir.Model = exported.model
-    ir.passes.common.RemoveUnusedNodesPass()(model)
+    RemoveUnusedNodesPass()(model)
     for name, value in model.graph.initializers.items():
         assert value.const_value is not None
         value.const_value = ir.Tensor(as_numpy(value.const_value.raw).copy(), name=name)
