@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jaxgraph.compiler.devices import find_device
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.pytorch import notices
 from jaxgraph.frontend.torch_import import require_extra
@@ -21,7 +22,9 @@ class Backend:
         require_extra()
         from jaxgraph.compiler.pytorch.capture import compile_captured
 
-        return compile_captured(module, examples, Options(**options or {}))
+        chosen = Options(**options or {})
+        find_device(chosen.engine)  # an error now, and not a reason for each op to fall back
+        return compile_captured(module, examples, chosen)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""
