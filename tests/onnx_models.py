@@ -58,14 +58,15 @@ def reshaper():
 def convnet():
     return model(
         """convnet (float[batch, 3, 8, 8] image) => (float[batch, 8, 6, 6] features) {
+            half = Constant<value_float=0.5>()
+            bias = DequantizeLinear(codes, half)
             convolved = Conv(image, kernel, bias)
             positive = Relu(convolved)
-            half = Constant<value_float=0.5>()
             scaled = Mul(positive, half)
             features = Add(scaled, offset)
         }""",
         kernel=KERNEL,
-        bias=BIAS,
+        codes=np.arange(8, dtype="i4"),
         offset=BIAS.reshape(8, 1, 1),
     )
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jaxgraph import reference
 from jaxgraph.frontend.overrides import with_tensors
-from jaxgraph.graph import Graph, Op
+from jaxgraph.graph import DType, Graph, Op
 from jaxgraph.graph.subgraphs import upstream
 from jaxgraph.ops import traits_of
 
@@ -41,12 +41,7 @@ def for_onednn(graph: Graph) -> Graph:
     if other_kinds(graph):
         return graph
     graph = replace(graph, ops=tuple(map(_with_its_attributes, graph.ops)))
-    results = [
-        t
-        for op in _on_constants(graph)
-        if op.kind not in ONEDNN_KINDS or traits_of(op).moves
-        for t in op.outputs
-    ]
+    results = [t for op in _on_constants(graph) if _is_better_folded(op) for t in op.outputs]
     folded = upstream(graph, results)
     made = {t.id: t for op in folded.ops for t in op.outputs}
     ops = tuple(op for op in graph.ops if op.outputs[0].id not in made)
@@ -63,6 +58,12 @@ def for_onednn(graph: Graph) -> Graph:
 def _with_its_attributes(op: Op) -> Op:
     """oneDNN's MaxPool cannot be told to keep -inf, and gives the lowest finite value for it."""
     return replace(op, attrs={k: x for k, x in op.attrs.items() if k != "keep_minus_inf"})
+
+
+def _is_better_folded(op: Op) -> bool:
+    """oneDNN does not dequantize s32, which is the type of a quantized model's biases."""
+    is_s32 = any(t.dtype is DType.s32 for t in op.inputs)
+    return op.kind not in ONEDNN_KINDS or traits_of(op).moves or is_s32
 
 
 def _on_constants(graph: Graph) -> list[Op]:

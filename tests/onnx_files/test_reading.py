@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 from onnx_models import DENSE, encoder, model, onnx, pooled, saved, tokens
 
@@ -118,6 +119,19 @@ def test_external_data_is_mapped(tmp_path):
         file.seek(-4, 2)
         file.write(np.float32(7).tobytes())
     assert graph.values[graph.find("dense").id][-1, -1] == 7 != DENSE[-1, -1]
+
+
+def test_a_model_of_16_gib_loads_without_reading_its_weights(tmp_path):
+    made = model("g (float[1, 65536] x) => (float[1, 65536] y) { y = MatMul(x, w) }")
+    weights = made.graph.initializer.add(name="w", dims=[65536] * 2, data_type=1, data_location=1)
+    weights.external_data.add(key="location", value="w.data")
+    (tmp_path / "model.onnx").write_bytes(made.SerializeToString())
+    with (tmp_path / "w.data").open("wb") as file:
+        file.truncate(1 << 34)
+    before = psutil.Process().memory_info().rss
+    program = jaxgraph.compile(jaxgraph.load(tmp_path / "model.onnx"))
+    assert program.graph.find("w").nbytes == 1 << 34
+    assert psutil.Process().memory_info().rss - before < 1 << 29
 
 
 def test_external_data_stays_in_the_folder(tmp_path):
