@@ -43,6 +43,8 @@ def run_shell(code):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch, request):
+    if page.name == "onnx.md":
+        pytest.importorskip("onnx_ir")
     if page.name == "torch.md":
         pytest.importorskip("torch")
         pytest.importorskip("onnxscript")

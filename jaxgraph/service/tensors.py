@@ -27,6 +27,11 @@ _DATATYPES = {
     DType.s8: "INT8",
     DType.u8: "UINT8",
     DType.boolean: "BOOL",
+    DType.f64: "FP64",
+    DType.s16: "INT16",
+    DType.u16: "UINT16",
+    DType.u32: "UINT32",
+    DType.u64: "UINT64",
 }
 # The protocol lacks these types, so each travels as the narrowest one that holds all its values.
 _CARRIERS = {
@@ -42,6 +47,8 @@ def carrier(dtype: DType) -> DType:
 
 
 def datatype(dtype: DType) -> str:
+    if carrier(dtype) not in _DATATYPES:
+        raise GraphError(f"the protocol has no type for {dtype}")
     return _DATATYPES[carrier(dtype)]
 
 
@@ -78,8 +85,9 @@ def from_json(data: list[Any], dtype: DType, shape: Shape) -> Array:
             is_whole = type(value) is float and value.is_integer() and abs(value) < _EXACT_BELOW
             if type(value) not in allowed and not is_whole:
                 raise GraphError(f"{reprlib.repr(value)} is no {datatype(dtype)} value")
+    whole = np.uint64 if dtype is DType.u64 else np.int64
     try:
-        values = np.fromiter(data, np.float64 if dtype.is_float else np.int64, size)
+        values = np.fromiter(data, np.float64 if dtype.is_float else whole, size)
     except OverflowError:
         raise GraphError(f"a value is outside the range of {dtype}") from None
     return _narrowed(values, dtype).reshape(shape)
@@ -91,8 +99,8 @@ def to_bytes(array: Array, dtype: DType) -> memoryview:
 
 
 def to_json(array: Array, dtype: DType) -> orjson.Fragment:
-    flat = np.ascontiguousarray(array, np.float32 if dtype.is_float else carrier(dtype).numpy)
-    flat = flat.reshape(-1)
+    written = DType.f32 if dtype.is_float and dtype.bits < 32 else carrier(dtype)
+    flat = np.ascontiguousarray(array, written.numpy).reshape(-1)
     if np.isfinite(flat).all():
         return orjson.Fragment(orjson.dumps(flat, option=orjson.OPT_SERIALIZE_NUMPY))
     # orjson would write null, which loses the difference between NaN and the infinities.

@@ -8,7 +8,7 @@ import types
 import numpy as np
 import pytest
 from command import jaxgraph
-from onnx_models import convnet, encoder, pooled, reshaper, saved, tokens
+from onnx_models import convnet, encoder, model, pooled, reshaper, saved, tokens
 from op_table import CASES, OUR_OWN_KINDS
 
 from jaxgraph import compile, load
@@ -117,7 +117,7 @@ def test_serve_takes_a_model_and_uploads(tmp_path):
     from serving import serving
 
     def request(arrays):
-        types = {"int64": "INT64", "float32": "FP32"}
+        types = {"int64": "INT64", "float32": "FP32", "float64": "FP64"}
         inputs = [
             {"name": name, "shape": x.shape, "datatype": types[x.dtype.name], "data": x.tolist()}
             for name, x in arrays.items()
@@ -141,5 +141,8 @@ def test_serve_takes_a_model_and_uploads(tmp_path):
         for shape in ((2, 3), (3, 2)):
             feed = {"x": np.ones(6, "f4"), "shape": np.array(shape)}
             assert server.post("/v2/models/new/infer", request(feed)).array.shape == shape
+        doubler = model("g (double[n] x) => (double[n] y) { y = Add(x, x) }")
+        assert server.post(url, upload(doubler.SerializeToString())).status == 200
+        assert server.post("/v2/models/new/infer", request({"x": np.array([0.1])})).array == [0.2]
         with_external_data = (tmp_path / "encoder.onnx").read_bytes()
         assert "no folder to look in" in server.post(url, upload(with_external_data)).error
