@@ -86,7 +86,8 @@ def _answered(graph: Graph, shapes: Mapping[int, Shape], values: Mapping[int, An
             return replace(result, values={**result.values, **used})
         probe = upstream(result, result.outputs)
         arrays = {t.id: value_of(t) for t in probe.inputs if t.id not in probe.values}
-        (known[probe.outputs[0].name],) = reference.run(probe, {**probe.values, **arrays}).values()
+        results = reference.run(probe, {**probe.values, **arrays})
+        known |= {t.name: results[t.id] for t in probe.outputs}
 
 
 def trace_at(graph: Graph, shapes: Mapping[int, Shape], known: Known) -> Graph:

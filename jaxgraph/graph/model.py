@@ -151,8 +151,8 @@ class Template(Protocol):
         """The graph for inputs of these shapes. Its ports and weights always have the same ids.
 
         A weight that has a shape here is left to the caller. If some shape depends on the value of
-        an input that is not `known`, this raises `NeedsInput`. If on a computed value, the result
-        is a probe: a graph whose one output is that value.
+        an input that is not `known`, this raises `NeedsInput`. If on computed values, the result
+        is a probe: a graph whose outputs are those values, by name.
         """
 
 

@@ -73,6 +73,18 @@ def test_a_computed_length_is_part_of_the_signature():
     assert jaxgraph.check(graph, inputs=feed).passed
 
 
+def test_lengths_that_do_not_depend_on_each_other_share_a_probe():
+    text = """g (float[4] x) => (int64[1, ?] y) {
+        up = Relu(x)  minus = Neg(x)  down = Relu(minus)
+        first = NonZero(up)  second = NonZero(down)  both = Concat<axis=1>(first, second)
+        flags = Cast<to=9>(both)  pairs = NonZero(flags)  y = Concat<axis=1>(both, row)
+        one = Constant<value_ints=[1]>()  row = Gather(pairs, one) }"""
+    program = jaxgraph.compile(jaxgraph.load(model(text)))
+    y = program({"x": np.array([-1, 2, 0, 3], "f4")})["y"]
+    assert np.asarray(y).tolist() == [[1, 3, 0, 0, 1]]
+    assert program.cache_info().misses == 3  # two rounds of probes, and the model
+
+
 def test_dims_fix_axes_by_name():
     graph = jaxgraph.load(encoder(), dims={"batch": 2, "length": 3})
     assert graph.find("states").shape == (2, 3, 64)

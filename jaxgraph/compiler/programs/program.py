@@ -256,8 +256,8 @@ class Program:
                 raise NeedsInput(missing[0])
             executable.prepare(bound=False)
             values = {i: self._reachable(array) for i, array in arrays.items()}
-            asked = executable.graph.outputs[0]
-            probed[asked.name] = np.array(executable.run(values, borrowed=True)[asked.id])
+            results = executable.run(values, borrowed=True)
+            probed |= {t.name: np.array(results[t.id]) for t in executable.graph.outputs}
 
     def _executable(
         self, shapes: Mapping[int, Shape], bound: bool, known: Known | None = None

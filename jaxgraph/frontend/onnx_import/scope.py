@@ -85,11 +85,23 @@ class Scope:
     def run(self, nodes: Iterable[ir.Node], outputs: Sequence[ir.Value]) -> list[Value | None]:
         if self.depth > _MOST_NESTED:
             raise GraphError(f"functions and subgraphs nest more than {_MOST_NESTED} deep")
+        asked, waiting = list[str](), set[ir.Value | None]()
         for node in _needed(list(nodes), outputs):
+            if waiting and not waiting.isdisjoint(_read_by(node)):
+                waiting.update(node.outputs)
+                continue
             self.trace.nodes += 1
             if self.trace.nodes > _MOST_NODES:
                 raise NodeError(f"the model unrolls into more than {_MOST_NODES} nodes")
-            results = Call(self, node).results()
+            try:
+                results = Call(self, node).results()
+            except NeedsValue as needed:
+                if self.depth:
+                    raise
+                # Each round of questions costs a compile, so find all that can be asked now.
+                asked += needed.names
+                waiting.update(node.outputs)
+                continue
             for output, value in zip(node.outputs, results, strict=False):
                 self.values[output] = value
                 if value and not value.key:
@@ -97,6 +109,8 @@ class Scope:
                     value.in_body = bool(self.trace.failures)
                 if value and not self.prefix and output.name in self.trace.wanted:
                     self.trace.offer(replace(value, key=output.name))
+        if asked:
+            raise NeedsValue(*dict.fromkeys(asked))
         return [self.read(output) for output in outputs]
 
     def read(self, value: ir.Value | None) -> Value | None:
@@ -113,10 +127,15 @@ def _needed(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.No
     for node in reversed(nodes):
         if not read.isdisjoint(node.outputs):
             needed.append(node)
-            read.update(node.inputs)
-            for graph in functions.subgraphs([node]):
-                read.update(graph.outputs, (x for inner in graph for x in inner.inputs))
+            read.update(_read_by(node))
     return needed[::-1]
+
+
+def _read_by(node: ir.Node) -> Iterator[ir.Value | None]:
+    yield from node.inputs
+    for graph in functions.subgraphs([node]):
+        yield from graph.outputs
+        yield from (x for inner in graph for x in inner.inputs)
 
 
 @dataclass(frozen=True)

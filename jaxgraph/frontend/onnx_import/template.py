@@ -66,17 +66,14 @@ class OnnxTemplate:
         for tensor_id, shape in shapes.items():
             check_size(ports[tensor_id].with_shape(shape))
         by_name = {ports[i].name: shape for i, shape in shapes.items()}
-        asked: list[str] = []  # each is needed to trace the one before it
-        while True:
-            try:
-                graph = to_graph(self._model, by_name, known, asked[-1:] or None)
-                return replace(graph, is_probe=bool(asked))
-            except NeedsValue as needed:
-                if needed.name in known or needed.name in asked:
-                    raise
-                if needed.name in by_name:
-                    raise NeedsInput(self._inputs[needed.name]) from None
-                asked.append(needed.name)
+        try:
+            return to_graph(self._model, by_name, known)
+        except NeedsValue as needed:
+            if not known.keys().isdisjoint(asked := needed.names):
+                raise
+        if inputs := [name for name in asked if name in by_name]:
+            raise NeedsInput(self._inputs[inputs[0]])
+        return replace(to_graph(self._model, by_name, known, asked), is_probe=True)
 
     def _renumbered(self, graph: Graph) -> Graph:
         outputs = () if graph.is_probe else zip(graph.outputs, self.ports.outputs, strict=True)

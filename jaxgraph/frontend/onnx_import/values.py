@@ -23,11 +23,11 @@ _MOST_FOLDED_POSITIONS, _MOST_FOLDED_WEIGHTS = 1 << 10, 16  # elements of an ope
 class NeedsValue(GraphError):
     """A shape depends on numbers that only a call has."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *others: str) -> None:
         super().__init__(
             f"a shape depends on the value of {name!r}", hint="give the model real inputs"
         )
-        self.name = name
+        self.name, self.names = name, (name, *others)
 
 
 @dataclass(eq=False)
