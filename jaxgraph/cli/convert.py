@@ -12,7 +12,6 @@ from jaxgraph.frontend.for_onednn import for_onednn, other_kinds
 from jaxgraph.graph import GraphError, value_files
 from jaxgraph.graph.serialize import save
 from jaxgraph.graph.templates import NeedsInput
-from jaxgraph.report.files import require_writable
 from jaxgraph.report.text import counted, printable
 
 
@@ -27,7 +26,6 @@ def run(args: argparse.Namespace) -> int:
         hint = "write jaxgraph convert MODEL.onnx OUT.json"
         raise GraphError("it takes a model, and a file that ends in .json", hint=hint)
     out = args.words.pop(files[-1])
-    require_writable({"OUT.json": out})
     notes: list[str] = []
     case = one_case(args)
     try:

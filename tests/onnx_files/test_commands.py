@@ -82,7 +82,8 @@ def test_a_converted_model_gives_the_same_values(capsys):
 
 def test_a_model_of_onednns_kinds_is_converted_to_those_alone(capsys):
     path, feed = saved(convnet(), "net.onnx"), {"image": np.ones((2, 3, 8, 8), "f4")}
-    assert jaxgraph(capsys, "convert", "--dim=batch=2", path, "net.json").code == 0
+    for batch in (1, 2):  # the second replaces the first
+        assert jaxgraph(capsys, "convert", f"--dim=batch={batch}", path, "net.json").code == 0
     converted = load("net.json")
     assert [op.kind for op in converted.ops] == ["Convolution", "ReLU", "Multiply", "Add"]
     got, wanted = (compile(graph)(feed)["features"] for graph in (converted, load(path)))

@@ -32,7 +32,7 @@ def read_model(source: Path | bytes | onnx.ModelProto) -> ir.Model:
         if count > limits.MAX_ONNX_NODES:
             raise GraphError(f"it has {count:,} nodes; the limit is {limits.MAX_ONNX_NODES:,}")
         model = ir.from_proto(proto)
-        for graph in (model.graph, *model.functions.values()):
+        for graph in _roots(model):
             if not _is_sorted(graph):
                 graph.sort()
         _read_tensors(model, _Tensors(source if isinstance(source, Path) else None))
@@ -42,9 +42,9 @@ def read_model(source: Path | bytes | onnx.ModelProto) -> ir.Model:
 def _parsed(source: Path | bytes) -> onnx.ModelProto:
     if isinstance(source, bytes):
         onnx_files.require_framed(io.BytesIO(source), len(source))
-        return onnx.ModelProto.FromString(source)
-    onnx_files.require_whole(source)
-    return onnx.ModelProto.FromString(source.read_bytes())
+    else:
+        onnx_files.require_whole(source)
+    return onnx.load_model_from_string(source if isinstance(source, bytes) else source.read_bytes())
 
 
 @contextmanager
@@ -86,6 +86,10 @@ def _checked_nodes(graph: onnx.GraphProto, outer: set[str]) -> int:
     return count
 
 
+def _roots(model: ir.Model) -> list[ir.Graph]:
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
 def _is_sorted(nodes: Iterable[ir.Node]) -> bool:
     seen: set[ir.Node | None] = {None}
     for node in nodes:
@@ -97,7 +101,7 @@ def _is_sorted(nodes: Iterable[ir.Node]) -> bool:
 
 def _read_tensors(model: ir.Model, tensors: "_Tensors") -> None:
     """Afterwards nothing refers to the proto, whose memory is only freed as a whole."""
-    bodies = [model.graph, *model.functions.values()]
+    bodies = _roots(model)
     inner = [graph for body in bodies for graph in body.subgraphs()]
     for graph in (model.graph, *inner):
         for value in graph.initializers.values():

@@ -15,7 +15,7 @@ from jaxgraph.frontend.open_axes import shape_of, trace_at, with_dims
 from jaxgraph.graph import UNKNOWN, DType, Graph, GraphError, Shape, Tensor
 from jaxgraph.graph.dtypes import BY_NUMPY
 from jaxgraph.graph.limits import check_size
-from jaxgraph.graph.model import Axes, Known
+from jaxgraph.graph.model import Axes, Known, Property
 from jaxgraph.graph.templates import NeedsInput, known_key
 
 _TRACES_KEPT = 4  # whoever sizes a signature traces it just before a program does
@@ -127,15 +127,15 @@ def _ports(graph: ir.Graph) -> Graph:
 def _port(value: ir.Value, tensor_id: int, noun: str) -> Tensor:
     dtype: DType | None = DType.f32  # for an output that declares none; tracing finds its own
     if value.type is not None or noun == "input":
-        is_tensor = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.UNDEFINED
-        dtype = BY_NUMPY.get(value.type.dtype.numpy()) if value.type and is_tensor else None
+        element = value.dtype if isinstance(value.type, ir.TensorType) else None
+        dtype = BY_NUMPY.get(element.numpy()) if element else None
     if dtype is None:
         raise GraphError(
             f"{noun} {value.name!r} has the type {value.type}, which no graph takes",
             hint="a model's ports must be tensors of numbers",
         )
     shape = UNKNOWN if value.shape is None else shape_of(_axes(value))
-    role = "variable" if noun == "input" else "undef"
+    role: Property = "variable" if noun == "input" else "undef"
     return Tensor(tensor_id, dtype, shape, None, role, value.name or "")
 
 
