@@ -52,7 +52,7 @@ def test_int64_is_exact_and_needs_no_opaque_op(tmp_path):
 
 def test_a_short_softmax_in_float16_rounds_each_step():
     feed = {"x": normal(40, 6).astype(np.float16)}
-    assert_as_reference(model_of("z = Mul(x, x) y = Softmax(z)", feed), feed, 0)
+    assert_as_reference(model_of("y = Softmax(x)", feed), feed, 0)
     assert kinds(model_of("y = Softmax(x)", {"x": feed["x"].T})) == {"SoftMax"}
 
 

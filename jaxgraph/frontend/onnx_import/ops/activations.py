@@ -11,16 +11,16 @@ from jaxgraph.frontend.jax_import.graph_ops import graph_op
 from jaxgraph.frontend.onnx_import.ops.reductions import position_of_extreme
 from jaxgraph.frontend.onnx_import.ops.registry import (
     RUNTIME,
-    Declines,
     Node,
     chosen,
     has_kinds,
     op,
-    rounds_each_step,
 )
 from jaxgraph.frontend.onnx_import.values import Value
-from jaxgraph.graph import GraphError
+from jaxgraph.graph import DType, GraphError
 from jaxgraph.ops.attributes import resolve_axis
+
+_SHORT_ROW = 16  # elements, which fill the widest vector
 
 
 @op("Relu")
@@ -103,11 +103,28 @@ def _rows(x: Array, axis: int | None, node: Node) -> tuple[Array, int]:
     return x, axis
 
 
+def rounds_each_step(x: Array, length: int) -> bool:
+    """ONNX's function for Softmax does, which shows in float16, and its reference follows that.
+
+    Rows that are long enough to gain by a kernel round only their result.
+    """
+    return bool(x.dtype == np.float16 and x.size and length < _SHORT_ROW)
+
+
+def _stepwise_softmax(x: Array, axis: int) -> Array:
+    def rounded(y: Array) -> Array:
+        return graph_op("TypeCast", y, dtype=DType.f16)
+
+    x = rounded(x)
+    terms = rounded(jnp.exp(rounded(x - x.max(axis, keepdims=True))))
+    return rounded(terms / rounded(terms.sum(axis, keepdims=True)))
+
+
 @op("Softmax")
 def softmax(x: Array, *, axis: int | None = None, node: Node) -> Array:
     rows, axis = _rows(x, axis, node)
-    if node.version >= 13 and rounds_each_step(x.dtype, x.shape):
-        raise Declines
+    if rounds_each_step(x, rows.shape[axis]):
+        return _stepwise_softmax(rows, axis).reshape(x.shape)
     y = graph_op("SoftMax", rows, axis=axis) if has_kinds(x) else jax.nn.softmax(rows, axis)
     return y.reshape(x.shape)
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgraph.frontend.jax_import.graph_ops import graph_op
+from jaxgraph.frontend.onnx_import.ops.activations import rounds_each_step
 from jaxgraph.frontend.onnx_import.ops.indexing import picked, written
 from jaxgraph.frontend.onnx_import.ops.norms import rms_normalization
 from jaxgraph.frontend.onnx_import.ops.products import product
@@ -21,7 +22,6 @@ from jaxgraph.frontend.onnx_import.ops.registry import (
     Ints,
     Node,
     op,
-    rounds_each_step,
     xp,
 )
 from jaxgraph.frontend.onnx_import.ops.shapes import concat, parts_of, positions
@@ -130,7 +130,7 @@ def attention(
     if past_key is not None:
         k, v, start = concat(past_key, k, axis=2), concat(past_value, v, axis=2), past_key.shape[2]
     length, keys, allowed, biases = queries.shape[2], k.shape[2], [], []
-    if rounds_each_step(q.dtype, [length, keys]):
+    if rounds_each_step(q, keys):
         raise Declines
     if key_counts:
         counts = node.checked(key_counts, 0, keys, "number of keys")

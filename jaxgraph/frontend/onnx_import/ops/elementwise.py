@@ -16,7 +16,6 @@ from jaxgraph.frontend.onnx_import.ops.registry import (
     is_float,
     one_type,
     op,
-    rounded,
     scalar,
     xp,
 )
@@ -33,7 +32,7 @@ def _as_in_numpy(**functions: str) -> None:
             one_type(*operands)
             compute = getattr(xp(*operands), function)
             is_unary = getattr(np, function).nin == 1
-            return rounded(compute(*operands) if is_unary else functools.reduce(compute, operands))
+            return compute(*operands) if is_unary else functools.reduce(compute, operands)
 
     for name, function in functions.items():
         register(name, function)
@@ -67,7 +66,7 @@ def divide(a: Either, b: Either) -> Either:
     """Integers are cut towards zero."""
     one_type(a, b)
     if is_float(a):
-        return rounded(a / b)
+        return a / b
     return (a - np.fmod(a, b)) // b if xp(a, b) is np else lax.div(*jnp.broadcast_arrays(a, b))
 
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgraph.frontend.jax_import.graph_ops import graph_op
-from jaxgraph.frontend.onnx_import.ops.registry import RUNTIME, has_kinds, one_type, op, rounded
+from jaxgraph.frontend.onnx_import.ops.registry import RUNTIME, has_kinds, one_type, op
 
 
 def product(
@@ -25,8 +25,7 @@ def product(
 
 @op("MatMul")
 def matmul(a: Array, b: Array) -> Array:
-    y: Array = rounded(product(a, b))
-    return y
+    return product(a, b)
 
 
 @op("Gemm")

@@ -17,7 +17,6 @@ from jaxgraph.frontend.onnx_import.ops.registry import (
     ints,
     is_float,
     op,
-    rounded,
     scalar,
     xp,
 )
@@ -101,7 +100,7 @@ def _reduction(name: str, reduce: Reduce, has_kind: bool = False, folds: bool = 
         if has_kind and places and xp(x) is jnp and has_kinds(x) and x.size:
             y = graph_op(name, x, axes=places, keep_dims=True)
         else:
-            y = rounded(reduce(x, places))
+            y = reduce(x, places)
         return y if keepdims else y.reshape([n for a, n in enumerate(y.shape) if a not in places])
 
 

@@ -13,7 +13,6 @@ import numpy as np
 import onnx_ir as ir
 from jax import Array
 
-from jaxgraph.frontend.jax_import.graph_ops import graph_op
 from jaxgraph.frontend.jax_import.rules.registry import FLOATS
 from jaxgraph.frontend.onnx_import.values import MOST_FOLDED, Known, Value, dtype_of, lifted
 from jaxgraph.graph import GraphError
@@ -25,7 +24,6 @@ Either: TypeAlias = Any
 Form = Literal["traced", "known", "value"]
 
 RUNTIME = "com.microsoft"  # the domain of ONNX Runtime's own ops
-_SHORT_ROW = 16  # elements, which fill the widest vector
 
 
 class Declines(Exception):
@@ -135,20 +133,6 @@ def xp(*arrays: Any) -> Any:
 def has_kinds(x: Any) -> bool:
     """Whether it is of a float type that all of our kinds take."""
     return dtype_of(x) in FLOATS
-
-
-def rounds_each_step(dtype: np.dtype[Any], shape: Ints) -> bool:
-    """ONNX rounds after each op, even inside its function for Softmax, which shows in float16.
-
-    A fused program would skip most of that. It may only where rows are long enough to gain by it.
-    """
-    return bool(dtype == np.float16 and len(shape) and shape[-1] < _SHORT_ROW)
-
-
-def rounded(x: Either) -> Either:
-    """The result of some arithmetic, with its rounding kept where it `rounds_each_step`."""
-    must_round = xp(x) is jnp and x.size and rounds_each_step(x.dtype, x.shape)
-    return graph_op("TypeCast", x, dtype=dtype_of(x)) if must_round else x
 
 
 def is_float(x: Any) -> bool:
