@@ -15,6 +15,7 @@ from jaxgraph.ops.attributes import (
     expect_shape,
 )
 from jaxgraph.ops.norms.statistics import (
+    WITH_AFFINE_GRADIENTS,
     WITH_STATISTICS,
     Average,
     averaging,
@@ -91,7 +92,7 @@ def group_norm(
         batched=batched_with_statistics,
         terms=lambda node: max(_group_length(node), _channel_length(node)),
     ),
-    default_results=_WITH_AFFINE_GRADIENTS,
+    default_results=WITH_AFFINE_GRADIENTS,
 )
 def group_norm_backward(
     x: Array,

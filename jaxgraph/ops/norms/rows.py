@@ -12,6 +12,7 @@ from jaxgraph.ops.attributes import (
     resolve_axis,
 )
 from jaxgraph.ops.norms.statistics import (
+    WITH_AFFINE_GRADIENTS,
     WITH_STATISTICS,
     averaging,
     batched_with_statistics,
@@ -84,7 +85,7 @@ def layer_norm(
         f32_parameters=True,
         terms=_row_or_column_length,
     ),
-    default_results=_WITH_AFFINE_GRADIENTS,
+    default_results=WITH_AFFINE_GRADIENTS,
 )
 def layer_norm_backward(
     x: Array,

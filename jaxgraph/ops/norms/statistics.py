@@ -19,7 +19,7 @@ def with_f32_results(count: Callable[[Op], int]) -> Callable[[Op], Sequence[DTyp
 
 
 WITH_STATISTICS = with_f32_results(lambda node: 2 * node.attrs["keep_stats"])
-_WITH_AFFINE_GRADIENTS = with_f32_results(lambda node: 2 * node.attrs["use_affine"])
+WITH_AFFINE_GRADIENTS = with_f32_results(lambda node: 2 * node.attrs["use_affine"])
 
 
 # The first pass sums scaled terms and falls a little short, so that it never overflows.
