@@ -111,6 +111,15 @@ def test_the_logarithm_of_a_sigmoid_underflows_as_in_jax():
     assert_same(jaxgraph.jit(function)(x), jax.jit(function)(x))
 
 
+def test_powers_and_indices_in_bytes_wrap():
+    def function(x):
+        index = lax.broadcasted_iota(jnp.int8, x.shape, 1)
+        return (x**3).astype("int32") * 3, (x ^ index).astype("float32") * 3
+
+    x = (normal(200, 300) * 30).astype(np.int8)
+    assert_same(jaxgraph.jit(function)(x), jax.jit(function)(x))
+
+
 def test_an_opaque_op_refuses_other_shapes():
     program = jaxgraph.compile(jaxgraph.from_jax(lambda x: jnp.linalg.qr(x)[0], X))
     with pytest.raises(jaxgraph.GraphError, match="traced for other shapes"):

@@ -94,7 +94,7 @@ def _apply(name: str, args: Sequence[Expr], params: Mapping[str, Any], result: A
         raise Declined("it has an empty tensor")
     if name == "iota":
         index = iota(shape, params["dimension"], "uint" if kind == "uint" else "int")
-        return converted(index, DType.f32) if kind == "float" else index
+        return converted(index, DType.f32) if kind == "float" else _wrapped(index, result)
     if not args:
         raise Declined(f"the primitive {name} has no vector form")
     x = args[0]
@@ -146,7 +146,7 @@ def _apply(name: str, args: Sequence[Expr], params: Mapping[str, Any], result: A
             rounding = "round_even" if params["rounding_method"] else "round_away"
             return _elementwise(rounding, [x], kind)
         case "integer_pow":
-            return _power(x, params["y"])
+            return _wrapped(_power(x, params["y"]), result)
         case "clamp":
             low, value, high = (arg.broadcast(shape) for arg in args)
             return _bounded("min", _bounded("max", value, low), high)
@@ -160,6 +160,11 @@ def _apply(name: str, args: Sequence[Expr], params: Mapping[str, Any], result: A
     if kind == "int" and result.dtype != np.int32 and name != "select_n":
         raise Declined(f"{name} on {result.dtype} has no vector form")
     return _elementwise(name, [arg.broadcast(shape) for arg in args], kind)
+
+
+def _wrapped(x: Expr, result: Any) -> Expr:
+    """Registers hold narrow integers in 32 bits, where they do not overflow."""
+    return converted(x, _DTYPES[result.dtype]) if x.kind == "int" else x
 
 
 def _reduced(combine: str, x: Expr, axes: Sequence[int]) -> Expr:
