@@ -134,7 +134,7 @@ def _traced_loop(
     count, _, failed, state = lax.while_loop(
         lambda carry: (carry[0] < end) & carry[1], lambda carry: step(carry)[0], start
     )
-    rows = []
+    rows: list[Array] = []
     if len(body.results) > 1 + len(initial):
         never_breaks = not condition or (condition.number and body.results[0].number)
         length = max(int(node.known(limit if limit and never_breaks else count, "count").item()), 0)
