@@ -3,8 +3,6 @@
 import math
 from functools import partial
 
-import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +16,7 @@ from jaxgraph.compiler.planning.plan import make_plan
 from jaxgraph.passes.context import Context
 from jaxgraph.passes.pipeline import optimize
 
+eqx, nn = pytest.importorskip("equinox"), pytest.importorskip("flax.linen")
 pytestmark = needs_kernels
 
 BATCH, TOKENS, HEADS, DEPTH = 2, 67, 4, 8

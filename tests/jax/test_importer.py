@@ -1,6 +1,5 @@
 """The graph that a JAX function gives."""
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,10 @@ from kernel_harness import needs_kernels
 
 import jaxgraph
 from jaxgraph.frontend.jax_import import random_bits
+
+
+def pool(x, start, combine, window, strides, padding="VALID"):
+    return lax.reduce_window(x, start, combine, (1, *window, 1), (1, *strides, 1), padding)
 
 
 def kinds(function, *arguments):
@@ -83,8 +86,11 @@ IMAGE, FILTERS = normal(2, 12, 13, 16), normal(3, 4, 16, 16) / 8
             lambda x, w: lax.conv_transpose(x, w, (2, 3), "SAME"),
             {"Convolution", "ConvolutionBackwardData", "ConvolutionBackwardWeights"},
         ),
-        (lambda x, w: nn.max_pool(x, (3, 2), (2, 2), "SAME"), {"MaxPool", "MaxPoolBackward"}),
-        (lambda x, w: nn.avg_pool(x, (3, 3), (2, 3)), {"AvgPool", "AvgPoolBackward"}),
+        (
+            lambda x, w: pool(x, -np.inf, lax.max, (3, 2), (2, 2), "SAME"),
+            {"MaxPool", "MaxPoolBackward"},
+        ),
+        (lambda x, w: pool(x, 0.0, lax.add, (3, 3), (2, 3)) / 9, {"AvgPool", "AvgPoolBackward"}),
     ],
 )
 def test_a_window_and_its_gradients_get_their_own_kinds(forward, wanted):
@@ -97,10 +103,10 @@ def test_a_window_and_its_gradients_get_their_own_kinds(forward, wanted):
 def test_a_window_of_minus_infinity_stays_so():
     x = np.where(IMAGE > -1, -np.inf, np.finfo(np.float32).min).astype(np.float32).repeat(8, 0)
 
-    def pool(x):
-        return nn.max_pool(x, (2, 2), (2, 2))
+    def maxima(x):
+        return pool(x, -np.inf, lax.max, (2, 2), (2, 2))
 
-    np.testing.assert_array_equal(jaxgraph.jit(pool)(x), jax.jit(pool)(x))
+    np.testing.assert_array_equal(jaxgraph.jit(maxima)(x), jax.jit(maxima)(x))
 
 
 def test_the_logarithm_of_a_sigmoid_underflows_as_in_jax():
