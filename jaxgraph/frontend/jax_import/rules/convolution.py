@@ -3,6 +3,7 @@
 Every way of reading it is exact. The point of telling them apart is that each has its own kernels.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -79,11 +80,12 @@ def convolution(site: Site, lhs: Tensor, rhs: Tensor) -> Tensor | None:
     params = site.params
     if not 3 <= lhs.rank <= 5:
         return None
-    left, right, _ = params["dimension_numbers"]
+    left, right, out = params["dimension_numbers"]
     is_spread, is_strided = (max(params[name]) > 1 for name in ("lhs_dilation", "window_strides"))
-    if params["batch_group_count"] > 1 or (
-        left[0] > left[1] and params["feature_group_count"] == 1
-    ):
+    # A gradient of weights has its batch where channels are, and a window larger than its result.
+    window, result = math.prod(_sizes(rhs.shape, right[2:])), math.prod(_sizes(site.shape, out[2:]))
+    gives_weights = left[0] > left[1] and window >= result and params["feature_group_count"] == 1
+    if gives_weights or params["batch_group_count"] > 1:
         return (_transposed_weights_gradient if is_spread else _weights_gradient)(site, lhs, rhs)
     source = site.sources[1]
     flips = source and source[0].primitive.name == "rev" and source[0].params["dimensions"]
