@@ -93,6 +93,20 @@ def test_blocks_are_skipped_only_under_a_mask_that_hides_them(masked):
     assert result.status == "PASSED", result.message
 
 
+@seeded(4)
+def test_probabilities_that_are_nan_count_as_zero(rng):
+    b, keys, depth = Builder(), ragged(rng, 40, 900), ragged(rng, 8, 40)
+    q, k, v = (b.input(name, [2, 20 if name == "q" else keys, depth]) for name in "qkv")
+    mask = b.input("mask", [20, keys])
+    p = b.op("SoftMax", b.op("MatMul", q, k, transpose_b=True) + mask, axis=-1)
+    graph = b.build(b.op("Select", b.op("NotEqual", p, p), 0.0, p) @ v)
+    given = {x.id: np.array(sample_inputs(graph)[x.id]) for x in (q, v)}
+    given[mask.id] = np.triu(np.full(mask.shape, -np.inf, np.float32), 1)
+    given[mask.id][3], given[mask.id][7, -1] = -np.inf, np.inf
+    given[q.id][:, 12, 0], given[v.id][1, -1, 2] = np.nan, np.inf
+    assert_kernel(graph, "attention", given=given)
+
+
 @needs_kernels
 @pytest.mark.parametrize("vector", ["q", "k"])
 def test_a_vector_in_the_first_product(vector):

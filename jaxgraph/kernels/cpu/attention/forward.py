@@ -377,9 +377,20 @@ class _AttentionWriter:
         )
 
     def _inverse(self, row: Index) -> IrValue:
-        return inverse_of(
-            self.problem.empty_rows_are_zero, (self.totals + row * self.k.lanes).load()
-        )
+        keeps_zeros = self.problem.empty_rows_are_zero or self.problem.drops_nan
+        return inverse_of(keeps_zeros, (self.totals + row * self.k.lanes).load())
+
+    def _drop_if_nan(self, row: Index) -> None:
+        """One NaN makes all of a row's probabilities NaN. As zeros, they still meet the values."""
+        k, totals = self.k, self.totals + row * self.k.lanes
+        with k.when(k.any(totals.load().differs(totals.load()))):
+            totals.store(k.zeros)
+            for column in k.range(0, self.values.columns, k.lanes):
+                lanes, total = Lanes(-2, live(k, column, self.values.columns)), Variable(k.zeros)
+                for key in k.range(self.length):
+                    value = k.evaluate(self.problem.values, [self.batch, column, key], lanes)
+                    total.value += value * 0.0
+                (self.sums + (row * self.sum_stride + column)).store(total.value)
 
     def _finish(self) -> None:
         k, problem, first, count = self.k, self.problem, self.queries.first, self.queries.count
@@ -391,6 +402,8 @@ class _AttentionWriter:
                 logarithm = k.select(total.equals(0.0), empty, logarithm)
                 index = [self.batch, first + row, 0]
                 k.evaluate(problem.statistics, index, Lanes(-1, 1), {VALUE: logarithm})
+            if problem.drops_nan:
+                self._drop_if_nan(row)
             (self.totals + row * k.lanes).store(self._inverse(row))
 
         def mean(row: Index, column: Index) -> IrValue:

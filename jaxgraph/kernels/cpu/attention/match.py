@@ -73,10 +73,8 @@ def _forward(region: AttentionRegion, found: ScoreOps, frame: Frame, reader: Rea
     keys = _by_batch(scoring)
     rows = shared_rows(keys.shape[0], [keys, reader.other])
     shape = keys.shape[0] // rows, rows, frame.shape[-1]
-    plain = reader.weights
-    # These types change no value by more than the product's own rounding.
-    while (unrounded := without_rounding(plain, DType.bf16, DType.f16)) is not plain:
-        plain = unrounded
+    plain = _unrounded(reader.weights)
+    drops_nan = _is_zero_for_nan(plain)
     if {x.name for x in reader.weights.placeholders()} != {PROBABILITY}:
         raise Declined("the probabilities meet the scores again")
     (result,) = _results(region, found, [reader])
@@ -87,7 +85,7 @@ def _forward(region: AttentionRegion, found: ScoreOps, frame: Frame, reader: Rea
         keys=one_per_batch(keys, rows),
         values=one_per_batch(reader.other, rows),
         scores=_by_reciprocals(frame.scores(softmax)).reshape(*shape),
-        weights=None if plain.op == "placeholder" else reader.weights.reshape(*shape),
+        weights=None if plain.op == "placeholder" or drops_nan else reader.weights.reshape(*shape),
         result=_in_order(reader.lines.by_row(result).reshape(*shape[:2], -1)),
         statistics=next((_in_order(x.reshape(*shape[:2], 1)) for x in stores), None),
         empty_rows_are_zero=softmax.attrs["mode"] == "inf_as_zero",
@@ -95,6 +93,7 @@ def _forward(region: AttentionRegion, found: ScoreOps, frame: Frame, reader: Rea
             float_microkernel(scope, found.product),
             float_microkernel(scope, reader.oriented.op),
         ),
+        drops_nan=drops_nan,
     )
     name = "attention" + problem.microkernels[0].suffix
     cycles, *tiles = attention_tiles(scope.target, problem)
@@ -105,6 +104,22 @@ def _forward(region: AttentionRegion, found: ScoreOps, frame: Frame, reader: Rea
         return [k.finish(region.ops, name)]
 
     return region.candidate(name, emit, cycles / 2)
+
+
+def _unrounded(weights: Expr) -> Expr:
+    """These types change no value by more than the product's own rounding."""
+    while (unrounded := without_rounding(weights, DType.bf16, DType.f16)) is not weights:
+        weights = unrounded
+    return weights
+
+
+def _is_zero_for_nan(weights: Expr) -> bool:
+    """Whether it is `where(isnan(p), 0, p)`, which PyTorch's exporter puts after each SoftMax."""
+    if weights.op != "select_n":
+        return False
+    condition, kept, stand_in = weights.args[0], *map(_unrounded, weights.args[1:])
+    is_nan = condition.op == "ne" and all(_unrounded(x) is kept for x in condition.args)
+    return is_nan and kept.op == "placeholder" and stand_in.op == "literal" and not stand_in.number
 
 
 def _backward(

@@ -50,6 +50,7 @@ class Attention:
     statistics: Expr | None  # [batch, rows, 1], from the log of the softmax's divisor
     empty_rows_are_zero: bool
     microkernels: tuple[MicroKernel, MicroKernel]
+    drops_nan: bool = False  # whether probabilities that are NaN count as 0
 
 
 @dataclass(frozen=True)
