@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ from jaxgraph.compiler.partitions.partition import Partition
 from jaxgraph.compiler.partitions.transfers import Copies, find_transfers, moved
 from jaxgraph.compiler.planning.extensions import optimized
 from jaxgraph.compiler.planning.plan import make_plan
-from jaxgraph.graph import DType, Graph
+from jaxgraph.graph import DType, Graph, Tensor
 from jaxgraph.kernels.backends import backend_for
 from jaxgraph.kernels.step import generated_code
 from jaxgraph.ops import storage
@@ -80,6 +80,15 @@ class Executable:
         with x64_if(self.needs_x64):
             twin._take(constants, disk, self._folds)
         twin._schedule = []
+        return twin
+
+    def showing(self, tensors: Sequence[Tensor]) -> "Executable":
+        """For a `Bound` that runs the same steps, and gives these results of theirs too."""
+        twin, graph = copy.copy(self), self.plan.graph
+        twin.plan = replace(self.plan, graph=replace(graph, outputs=(*graph.outputs, *tensors)))
+        twin.partitions = tuple(partition.giving(tensors) for partition in self.partitions)
+        twin._output_ids = [*self._output_ids, *(t.id for t in tensors)]
+        twin._wide = [*self._wide, *(t for t in tensors if t.dtype == DType.s64)]
         return twin
 
     def prepare(self, bound: bool) -> None:

@@ -59,6 +59,12 @@ class Partition:
     def ops(self) -> tuple[Op, ...]:
         return tuple({op.id: op for step in self.steps for op in step.ops}.values())
 
+    def giving(self, tensors: Sequence[Tensor]) -> "Partition":
+        """One that is yet to be compiled, and also gives those of `tensors` that it makes."""
+        own = {t.id for step in self.steps for t in step.outputs} - {t.id for t in self.outputs}
+        outputs = (*self.outputs, *(t for t in tensors if t.id in own))
+        return Partition(self.steps, self.inputs, outputs, self.orders, self.device, self.fpmath)
+
     def spec(self, tensor: Tensor) -> jax.ShapeDtypeStruct:
         logical = storage.spec(tensor)
         shape = (*(tensor.shape[a] for a in self.orders[tensor.id]), *logical.shape[tensor.rank :])

@@ -19,7 +19,7 @@ from jaxgraph.driver.bench import variants
 from jaxgraph.driver.benchdnn.conv.problem import ConvProblem
 from jaxgraph.driver.cases import Case, Settings
 from jaxgraph.driver.check import check, expect
-from jaxgraph.driver.check.checker import keywords, with_inputs
+from jaxgraph.driver.check.checker import by_stages, keywords, with_inputs
 from jaxgraph.driver.check.expectation import Expectation
 from jaxgraph.driver.explain.explanation import explain_bound
 from jaxgraph.driver.fill import sample_inputs
@@ -172,9 +172,10 @@ class _Evaluation:
         """Judge the very buffers that will be timed."""
         result, options = self.result, keywords(contender.program.options)
         graph = replace(self.graph, source="")  # the repro line is ours to give
-        outcome = check(
-            graph, expected=expected, program=lambda _: contender.bound.outputs(), **options
-        )
+        outputs = contender.bound.outputs()
+        outcome = check(graph, expected=expected, program=lambda _: outputs, **options)
+        if name == "fused" or not outcome.passed:
+            outcome = by_stages(outcome, expected, contender.program, outputs)
         result.variants[name].widened = outcome.widened
         if name == "fused" or not outcome.passed:
             result.status = Status(outcome.status)
@@ -182,8 +183,8 @@ class _Evaluation:
             result.error = outcome.relative_error
             result.message = "" if result.status == Status.PASSED else outcome.message
         if name == "fused" and outcome.status == "PASSED":
-            doubtful = (c for c in outcome.outputs if c.doubt)
-            result.notes += [f"output {c.tensor.label} {c.doubt}" for c in doubtful]
+            doubts = [f"output {c.tensor.label} {c.doubt}" for c in outcome.outputs if c.doubt]
+            result.notes += [outcome.message] if outcome.stages else doubts
         if not outcome.passed:
             diagnosed = check(graph, expected=expected, program=contender.program)
             message = outcome.message if diagnosed.passed else diagnosed.message

@@ -13,6 +13,7 @@ from jaxgraph.compiler.arguments import Arguments, as_array, at_shapes, by_id
 from jaxgraph.driver.check.comparison import Comparison
 from jaxgraph.driver.check.diagnosis import first_divergence
 from jaxgraph.driver.check.expectation import Expectation
+from jaxgraph.driver.check.stages import compare_stages
 from jaxgraph.driver.check.tolerance import Winograd
 from jaxgraph.graph import Graph, GraphError, Op
 from jaxgraph.reference import Array, store
@@ -35,6 +36,7 @@ class CheckResult:
     op: Op | None = None  # the first that diverges
     agrees: Mapping[str, bool] = field(default_factory=dict)  # for "unfused" and "xla"
     command: str = ""  # repeats it; empty if the command line cannot
+    stages: tuple[Comparison, ...] = ()  # if the outputs alone proved too little
 
     def __repr__(self) -> str:
         return f"{self.status}: {self.message}"
@@ -51,16 +53,16 @@ class CheckResult:
 
     @property
     def errors(self) -> int:
-        return sum(c.mismatches for c in self.outputs)
+        return sum(c.mismatches for c in self.stages or self.outputs)
 
     @property
     def total(self) -> int:
-        return sum(c.tensor.size for c in self.outputs)
+        return sum(c.tensor.size for c in self.stages or self.outputs)
 
     @property
     def relative_error(self) -> float:
         """The largest of an output. One that is all rounding counts only if no other does."""
-        telling = [c for c in self.outputs if not c.doubt] or self.outputs
+        telling = [c for c in self.outputs if not (c.doubt and c.passed)] or self.outputs
         return max((c.relative_error for c in telling), default=0.0)
 
 
@@ -86,21 +88,54 @@ def check(
         _require_constants(program, expected.inputs if expected else by_id(graph, inputs or {}))
         options = keywords(program.options)
     expected = expected or expect(graph, seed=seed, inputs=inputs, exact=exact)
-    comparisons = _compare(expected, program, options)
-    if not (wrong := [c for c in comparisons if not c.passed]):
-        if differences := expected.against_function:
-            lines = ["the JAX function gives other values than its graph", *map(str, differences)]
-            return CheckResult("FAILED", "\n".join(lines), differences, seed)
-        if doubt := _doubt(comparisons):
-            return CheckResult("MISTRUSTED", f"the values agree, but {doubt}", comparisons, seed)
-        return CheckResult("PASSED", "\n".join(map(str, comparisons)), comparisons, seed)
-    result = CheckResult("FAILED", "\n".join(map(str, wrong)), comparisons, seed)
-    if not diagnose or not isinstance(program, compiler.Program | None):
+    runnable = program or _compiled(expected, options)
+    outputs = _run(expected, runnable)
+    comparisons = expected.compare(outputs, _may_use_winograd(compiler.Options(**options)))
+    result = _verdict(expected, comparisons, seed)
+    if not isinstance(runnable, compiler.Program):
+        return result
+    result = by_stages(result, expected, runnable, outputs)
+    wrong = [c for c in comparisons if not c.passed]
+    if not diagnose or not wrong or result.stages:
         return result
     repeatable = graph.source and inputs is None and not (expected.exact or options.get("place"))
     repeatable = repeatable and not options.get("extensions")
     command = _command(graph.source, seed, compiler.Options(**options)) if repeatable else ""
     return _diagnosed(replace(result, command=command), wrong[0], expected, options)
+
+
+def _verdict(expected: Expectation, comparisons: tuple[Comparison, ...], seed: int) -> CheckResult:
+    if wrong := [c for c in comparisons if not c.passed]:
+        return CheckResult("FAILED", "\n".join(map(str, wrong)), comparisons, seed)
+    if differences := expected.against_function:
+        lines = ["the JAX function gives other values than its graph", *map(str, differences)]
+        return CheckResult("FAILED", "\n".join(lines), differences, seed)
+    if doubt := _doubt(comparisons):
+        return CheckResult("MISTRUSTED", f"the values agree, but {doubt}", comparisons, seed)
+    return CheckResult("PASSED", "\n".join(map(str, comparisons)), comparisons, seed)
+
+
+def by_stages(
+    result: CheckResult, expected: Expectation, program: compiler.Program, outputs: Outputs
+) -> CheckResult:
+    """Settle a result that rests on `outputs` which are too sensitive to rounding to tell."""
+    telling = [c for c in result.outputs if not c.is_sensitive]
+    if result.status == "PASSED" or len(telling) == len(result.outputs):
+        return result
+    if _doubt(telling) or not all(c.passed for c in telling) or expected.against_function:
+        return result
+    stages = compare_stages(expected, program, outputs, _may_use_winograd(program.options))
+    if wrong := next((c for c in stages if not c.passed), None):
+        op = expected.graph.producers[wrong.tensor.id]
+        cause = f"the stage that ends in op {op.id} ({op.kind}) is wrong for the values that it got"
+        return replace(result, status="FAILED", message=f"{wrong}\n{cause}", op=op, stages=stages)
+    if not stages or any(c.is_sensitive for c in stages):
+        return result
+    message = (
+        f"rounding spreads through this graph, so each of its {len(stages)} stages was checked "
+        "from the values that the program gave it"
+    )
+    return replace(result, status="PASSED", message=message, stages=stages)
 
 
 def _doubt(comparisons: Sequence[Comparison]) -> str:
@@ -148,11 +183,9 @@ def _require_constants(program: compiler.Program, inputs: Mapping[int, Any]) -> 
             )
 
 
-def _compare(
-    expected: Expectation, program: Runnable | None, options: Mapping[str, Any]
-) -> tuple[Comparison, ...]:
-    outputs = _run(expected, program, options)
-    return expected.compare(outputs, _may_use_winograd(compiler.Options(**options)))
+def _compiled(expected: Expectation, options: Mapping[str, Any]) -> compiler.Program:
+    graph = expected.graph
+    return compiler.compile(graph, graph.constants_among(expected.inputs), **options)
 
 
 def _may_use_winograd(options: compiler.Options) -> Winograd:
@@ -161,11 +194,9 @@ def _may_use_winograd(options: compiler.Options) -> Winograd:
     return options.kernels != "xla" and options.winograd
 
 
-def _run(expected: Expectation, program: Runnable | None, options: Mapping[str, Any]) -> Outputs:
+def _run(expected: Expectation, program: Runnable) -> Outputs:
     """Run as `bench` does: constants given at compile time, the rest bound in declared order."""
-    graph, inputs = expected.graph, expected.inputs
-    if program is None:
-        program = compiler.compile(graph, graph.constants_among(inputs), **options)
+    inputs = expected.inputs
     if not isinstance(program, compiler.Program):
         return program(inputs)
     bound = program.bind({t.id: inputs[t.id] for t in program.inputs})
@@ -175,7 +206,9 @@ def _run(expected: Expectation, program: Runnable | None, options: Mapping[str, 
 
 
 def _agrees(expected: Expectation, options: Mapping[str, Any]) -> bool:
-    return all(c.passed for c in _compare(expected, None, options))
+    outputs = _run(expected, _compiled(expected, options))
+    winograd = _may_use_winograd(compiler.Options(**options))
+    return all(c.passed for c in expected.compare(outputs, winograd))
 
 
 def _diagnosed(

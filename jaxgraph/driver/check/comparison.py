@@ -18,6 +18,7 @@ BLANK_SHARE = 0.95
 # The cap on widening: it may excuse an error of over CAP of an element's size in only so many.
 CAP, CAP_SHARE, CAP_LEAST = 0.25, 0.01, 10
 LEAST_SLACK = tolerance.SUBNORMAL  # so that no error in no tolerance is not 0/0
+SENSITIVE = "is so sensitive to rounding that"
 FEW = 10  # elements; shares of fewer mean nothing
 
 
@@ -67,6 +68,10 @@ class Comparison:
         if self.passed:
             return 0
         return self.tensor.size if self.fault else self.errors or self.drifting
+
+    @property
+    def is_sensitive(self) -> bool:
+        return self.doubt.startswith(SENSITIVE)
 
     @property
     def past_cap(self) -> bool:
@@ -228,7 +233,7 @@ class ExpectedOutput:
         if allowance.spread is not None:
             slack += tolerance.sample(allowance.spread.reshape(self.tensor.shape))
         if (blank | (slack > sizes / 2)).mean() > BLANK_SHARE:
-            return "is so sensitive to rounding that almost any value would pass"
+            return f"{SENSITIVE} almost any value would pass"
         return ""
 
 

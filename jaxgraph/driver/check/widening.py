@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
-from jaxgraph.driver.check.comparison import CAP, Allowance, Comparison, ExpectedOutput
+from jaxgraph.driver.check.comparison import CAP, SENSITIVE, Allowance, Comparison, ExpectedOutput
 from jaxgraph.driver.check.overall import Overall
 from jaxgraph.driver.check.perturbation import STRONG, WEAK, run_fused, run_lifelike, run_perturbed
 from jaxgraph.driver.check.tolerance import Winograd
@@ -43,15 +43,15 @@ class Judge:
 
     def compare(self, got: Array) -> Comparison:
         comparison, width = self._compare_elements(got)
+        doubt = self._target.doubt(self._allowances[width])
         if not comparison.passed:
-            return comparison
+            return replace(comparison, doubt=doubt)
         fault, runs = self._compare_overall(got)
         if fault:
-            return replace(comparison, fault=fault)
-        doubt = self._target.doubt(self._allowances[width])
+            return replace(comparison, fault=fault, doubt=doubt)
         if comparison.past_cap and not doubt:
             far = f"{comparison.far_off} elements are off by over {CAP:.0%}"
-            doubt = f"is so sensitive to rounding that {far}"
+            doubt = f"{SENSITIVE} {far}"
         return replace(comparison, widened=bool(width or runs), doubt=doubt)
 
     def _compare_elements(self, got: Array) -> tuple[Comparison, int]:
