@@ -43,6 +43,15 @@ def test_functions_are_right_to_a_few_units_in_the_last_place(kind, cpu):
 
 
 @needs_kernels
+@pytest.mark.parametrize("cpu", ["zen5", "zen3"])
+def test_erfc_is_as_precise_as_its_operand_allows(cpu):
+    got, wanted = run(cpu, "Erfc")
+    sensitivity = 1 + 2 * np.clip(np.nan_to_num(wide_range()), 0, 10) ** 2
+    close = np.abs(got - wanted) <= 4e-7 * sensitivity * wanted + 1.2e-38
+    assert (close | (np.isnan(got) & np.isnan(wanted))).all()
+
+
+@needs_kernels
 @pytest.mark.parametrize("cpu", ["zen5", "zen3", "zen5 emulated"])
 @pytest.mark.parametrize("dtype", ["bf16", "f16", "f8_e4m3", "f8_e5m2", "s8", "u8"])
 def test_narrowing_is_exact(dtype, cpu):

@@ -11,11 +11,13 @@ from jaxgraph.kernels.cpu.vector.ir import IrValue, Operand, Variable
 LOG2_E = math.log2(math.e)
 _LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_BIASED = 1.5 * 2**23 + 127  # adding it rounds, and leaves a biased exponent in the low bits
 
 # Least-maximum-error fits, lowest power first.
 _EXP2 = (1.0, 0.6931513, 0.24016444, 0.055799916, 0.009017028, 0.0018671314)
 _EXP2_AROUND_ZERO = (1.0, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727)
 _EXPM1 = (0.5, 0.16666543, 0.041666277, 0.008366592, 0.0013947064)
+_EXP = (1.0, 1.0, *_EXPM1)
 _LOG1P = (
     -0.49999982,
     0.33333933,
@@ -27,16 +29,9 @@ _LOG1P = (
     0.08977269,
 )
 _ERF_SMALL = (1.128379, -0.37610734, 0.11245629, -0.02438931)
-_ERFC = (
-    -1.8253036,
-    1.432907,
-    0.6308396,
-    -0.327656,
-    1.1950787,
-    -2.5144968,
-    2.0739467,
-    -0.772462,
-    0.107146055,
+_ERFCX = (  # erfc(x) · e^(x²), as a quotient
+    (1.0, 0.9637751, 0.42992258, 0.080508985),
+    (1.0, 2.092151, 1.7907214, 0.7608667, 0.14274825),
 )
 # Eigen's quotient, which XLA uses too. It reaches 1 at the end of its range.
 _TANH_END = 7.99881172180175781
@@ -109,16 +104,18 @@ def exp2(x: IrValue) -> IrValue:
 
 def exp(x: IrValue) -> IrValue:
     power, rest = _split_by_ln2(x)
-    return x.k.unit.scale(polynomial(rest, (1.0, 1.0, *_EXPM1)), power)
+    return x.k.unit.scale(polynomial(rest, _EXP), power)
 
 
 def decay(x: IrValue) -> IrValue:
     """e^x where x is not positive, with a relative error that grows with -x. From -88 it is 0."""
     x = at_least(x, -88.0)
-    shift = 1.5 * 2**23 + 127  # adding it rounds, and leaves a biased exponent in the low bits
-    rounded = fma(x, LOG2_E, shift)
-    power = (rounded.bitcast(x.k.integers) << 23).bitcast(x.type)
-    return polynomial(fma(x, LOG2_E, shift - rounded), _EXP2_AROUND_ZERO) * power
+    rounded = fma(x, LOG2_E, _BIASED)
+    return polynomial(fma(x, LOG2_E, _BIASED - rounded), _EXP2_AROUND_ZERO) * _two_to_the(rounded)
+
+
+def _two_to_the(biased: IrValue) -> IrValue:
+    return (biased.bitcast(biased.k.integers) << 23).bitcast(biased.type)
 
 
 def expm1(x: IrValue) -> IrValue:
@@ -144,7 +141,9 @@ def log1p(x: IrValue) -> IrValue:
 
 
 def logistic(x: IrValue) -> IrValue:
-    return 1.0 / (exp(-x) + 1.0)
+    """Within these bounds one f32 holds the power of two, which at the upper one is infinite."""
+    power, rest = _split_by_ln2(-x, -87.0, 88.5)
+    return 1.0 / fma(polynomial(rest, _EXP), _two_to_the(power + _BIASED), 1.0)
 
 
 def tanh(x: IrValue) -> IrValue:
@@ -154,10 +153,10 @@ def tanh(x: IrValue) -> IrValue:
 
 
 def erfc(x: IrValue) -> IrValue:
-    size = at_most(absolute(x), 10.0)
-    u = 2.0 / (size + 2.0)
-    tail = u * exp2(fma(size * size, -LOG2_E, polynomial(u, _ERFC)))
-    return x.k.select(x < 0.0, 2.0 - tail, tail)
+    size = at_most(absolute(x), 10.5)
+    above, below = (polynomial(size, part) for part in _ERFCX)
+    tail = above / below * x.k.unit.decay(-size * size)
+    return x.k.select(x.bitcast(x.k.integers) < 0, 2.0 - tail, tail)
 
 
 def erf(x: IrValue) -> IrValue:
@@ -233,9 +232,9 @@ def shortened(x: IrValue, mantissa_bits: int) -> IrValue:
     return x.k.select(x.differs(x), x, nearest.bitcast(x.type))
 
 
-def _split_by_ln2(x: IrValue) -> tuple[IrValue, IrValue]:
+def _split_by_ln2(x: IrValue, low: float = -110, high: float = 110) -> tuple[IrValue, IrValue]:
     """x as power · ln 2 + rest."""
-    x = at_most(at_least(x, -110.0), 110.0)
+    x = at_most(at_least(x, low), high)
     shift = 1.5 * 2**23  # adding it rounds to a whole number
     power = fma(x, LOG2_E, shift) - shift
     return power, fma(power, -_LN2_LOW, fma(power, -_LN2_HIGH, x))
