@@ -2,15 +2,32 @@
 
 import math
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import numpy as np
-from scipy.special import erf, erfc, expit, ndtr
 
 from jaxgraph.reference.axes import all_but, along, channel_axis, sum_to
 from jaxgraph.reference.registry import Array, register
 
 GELU_SLOPE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+_FEW_ELEMENTS = 1 << 14
+
+
+def _special(name: str, x: Array) -> Any:
+    """SciPy takes 0.1 s to import, which the few samples of a pass would not repay."""
+    if x.size <= _FEW_ELEMENTS:
+        return np.vectorize(getattr(math, name), otypes=[np.float64])(x)
+    return getattr(import_module("scipy.special"), name)(x)
+
+
+def _normal_cdf(x: Array) -> Any:
+    return _special("erfc", -x * math.sqrt(0.5)) / 2
+
+
+def _sigmoid(x: Array) -> Any:
+    small = np.exp(-np.abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
 
 
 def _gelu_tanh(x: Array) -> Any:
@@ -18,14 +35,14 @@ def _gelu_tanh(x: Array) -> Any:
 
 
 def _gelu(x: Array, *, mode: str) -> Any:
-    return x * (1 + _gelu_tanh(x)) / 2 if mode == "gelu_tanh" else x * ndtr(x)
+    return x * (1 + _gelu_tanh(x)) / 2 if mode == "gelu_tanh" else x * _normal_cdf(x)
 
 
 def _gelu_backward(x: Array, dy: Array, *, mode: str) -> Any:
     if mode == "gelu_tanh":
         t = _gelu_tanh(x)
         return dy * (1 + t) * (1 + x * (1 - t) * GELU_SLOPE * (1 + 3 * GELU_CUBIC * x * x)) / 2
-    return dy * (ndtr(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi))
+    return dy * (_normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi))
 
 
 def _softplus(x: Array) -> Any:
@@ -34,7 +51,7 @@ def _softplus(x: Array) -> Any:
 
 def _mish_backward(x: Array, dy: Array) -> Any:
     t = np.tanh(_softplus(x))
-    return dy * (t + x * expit(x) * (1 - t * t))
+    return dy * (t + x * _sigmoid(x) * (1 - t * t))
 
 
 def _elu_backward(v: Array, dy: Array, *, alpha: float, use_dst: bool) -> Any:
@@ -47,7 +64,7 @@ def _hard_sigmoid_backward(x: Array, dy: Array, *, alpha: float, beta: float) ->
 
 
 def _sigmoid_backward(v: Array, dy: Array, *, use_dst: bool) -> Any:
-    return dy * v * (1 - v) if use_dst else dy * expit(v) * expit(-v)
+    return dy * v * (1 - v) if use_dst else dy * _sigmoid(v) * _sigmoid(-v)
 
 
 def _tanh_backward(v: Array, dy: Array, *, use_dst: bool) -> Any:
@@ -90,8 +107,8 @@ _ROUNDED: dict[str, Callable[..., Any]] = {
     "Divide": lambda a, b: a / b,
     "Elu": lambda x, *, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
     "EluBackward": _elu_backward,
-    "Erf": lambda x: erf(x),
-    "Erfc": lambda x: erfc(x),
+    "Erf": lambda x: _special("erf", x),
+    "Erfc": lambda x: _special("erfc", x),
     "Exp": lambda x: np.exp(x),
     "Expm1": lambda x: np.expm1(x),
     "GELU": _gelu,
@@ -112,7 +129,7 @@ _ROUNDED: dict[str, Callable[..., Any]] = {
     "SigmoidBackward": _sigmoid_backward,
     "Sin": lambda x: np.sin(x),
     "SoftPlus": lambda x, *, beta: _softplus(beta * x) / beta,
-    "SoftPlusBackward": lambda x, dy, *, beta: dy * expit(beta * x),
+    "SoftPlusBackward": lambda x, dy, *, beta: dy * _sigmoid(beta * x),
     "Sqrt": lambda x: np.sqrt(x),
     "SqrtBackward": lambda v, dy, *, use_dst: dy / (2 * (v if use_dst else np.sqrt(v))),
     "Square": lambda x: x * x,

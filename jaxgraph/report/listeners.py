@@ -5,8 +5,6 @@ import threading
 
 from jaxgraph.compiler import events
 from jaxgraph.compiler.execution import watching
-from jaxgraph.report.dumps import Dumper
-from jaxgraph.report.verbose import VerbosePrinter
 
 _VARIABLES = ("JAXGRAPH_VERBOSE", "JAXGRAPH_VERBOSE_TIMESTAMP", "JAXGRAPH_GRAPH_DUMP")
 _lock = threading.Lock()
@@ -19,6 +17,10 @@ def listen_as_environment_asks() -> None:
     settings = verbose, timestamps, dump = tuple(os.environ.get(name, "") for name in _VARIABLES)
     if settings == _applied:  # without the lock, which a fork could leave held
         return
+    # Only now, since they import much that a compile does without.
+    from jaxgraph.report.dumps import Dumper
+    from jaxgraph.report.verbose import VerbosePrinter
+
     with _lock:
         printer, dumper = VerbosePrinter(verbose, timestamps == "1"), Dumper(dump)
         others = [each for each in events.listeners if not isinstance(each, VerbosePrinter)]
