@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -31,6 +31,14 @@ class GeneratedCode(Protocol):
         """Compile it, so that XLA can call it. False if that was done before."""
 
     def assembly(self) -> str: ...
+
+
+@runtime_checkable
+class HostCall(Protocol):
+    """A step's `lower` that also runs without XLA."""
+
+    def on_host(self, operands: Sequence[Any], results: Sequence[Any]) -> None:
+        """On this thread, and on NumPy arrays of logical shape. `results` lie in memory order."""
 
 
 @dataclass(frozen=True, eq=False)

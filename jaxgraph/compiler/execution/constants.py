@@ -12,11 +12,13 @@ import numpy as np
 from jaxgraph.compiler.cache import artefacts
 from jaxgraph.compiler.cache.disk import DiskCache
 from jaxgraph.compiler.devices import Device, find_device
+from jaxgraph.compiler.execution.host_folding import fold_on_host, host_steps
 from jaxgraph.compiler.planning.plan import Plan
 from jaxgraph.compiler.planning.tracing import needed, trace
 from jaxgraph.compiler.xla import XLA_OPTIONS
 from jaxgraph.graph import Graph, Order, Tensor
-from jaxgraph.kernels.orders import to_physical
+from jaxgraph.graph.mapped_files import release_pages, require_unchanged
+from jaxgraph.kernels.orders import to_logical, to_physical
 from jaxgraph.kernels.step import Step, generated_code
 from jaxgraph.ops import storage
 
@@ -80,8 +82,35 @@ class Constants:
     ) -> list[jax.Array]:
         """Compute the wanted results of these steps, in memory order."""
         steps = needed(folded_steps, (t.id for t in wanted))
+        require_unchanged(self.given.values())
+        if self._device.platform != "cpu":
+            return self._fold_in_xla(steps, self.given, orders, wanted, disk, folds)
+        early = host_steps(steps, self.given)
+        made = {t.id for step in early for t in step.outputs}
+        late = [step for step in steps if made.isdisjoint(t.id for t in step.outputs)]
+        quick = {t.id: t for t in wanted if t.id in made or t.id in self.given}
+        arrays = fold_on_host(early, self.given, list(quick.values()), orders)
+        results = dict(zip(quick, jax.device_put(arrays, self._device), strict=True))
+        if slow := [t for t in wanted if t.id not in quick]:
+            # Apart from the others, whose block would keep them in memory.
+            handed = {t.id: t for step in late for t in step.inputs if t.id in made}
+            arrays = fold_on_host(early, self.given, list(handed.values()), orders)
+            given = {i: to_logical(x, orders[i]) for i, x in zip(handed, arrays, strict=True)}
+            arrays = self._fold_in_xla(late, {**self.given, **given}, orders, slow, disk, folds)
+            results.update(zip((t.id for t in slow), arrays, strict=True))
+        return list(jax.block_until_ready([results[t.id] for t in wanted]))
+
+    def _fold_in_xla(
+        self,
+        steps: Sequence[Step],
+        given: Mapping[int, Any],
+        orders: Mapping[int, Order],
+        wanted: Sequence[Tensor],
+        disk: DiskCache,
+        folds: Folds | None,
+    ) -> list[jax.Array]:
         read = (*wanted, *(t for step in steps for t in step.inputs))
-        sources = list({t.id: t for t in read if t.id in self.given}.values())
+        sources = list({t.id: t for t in read if t.id in given}.values())
 
         def fold(*arrays: jax.Array) -> list[jax.Array]:
             values = {t.id: array for t, array in zip(sources, arrays, strict=True)}
@@ -91,7 +120,9 @@ class Constants:
         # A generated kernel packs for ops that were placed on the CPU, and runs only there.
         stays = self._device.platform == "cpu" or not generated_code(steps)
         device = self._device if stays else find_device("cpu")
-        arrays = jax.device_put([self.given[t.id] for t in sources], device)
+        arrays = jax.block_until_ready(jax.device_put([given[t.id] for t in sources], device))
+        for tensor in sources:
+            release_pages(given[tensor.id])
         folds, key = {} if folds is None else folds, tuple(t.id for t in wanted)
         if key not in folds:
             lowered, options = jax.jit(fold).lower(*arrays), XLA_OPTIONS.get(device.platform)

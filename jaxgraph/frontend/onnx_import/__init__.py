@@ -2,4 +2,4 @@
 
 from jaxgraph.frontend.deferred_imports import import_deferring
 
-import_deferring("onnx_ir", "sympy")  # 0.4 s and 35 MB, for arithmetic on axes that we never ask for
+import_deferring("onnx_ir", "sympy")  # 0.4 s and 35 MB, for arithmetic that we never ask of it

@@ -2,10 +2,9 @@
 
 import io
 import math
-import mmap
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,15 +13,18 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from jaxgraph.frontend.onnx_import.raw_data import split_raw_data
 from jaxgraph.graph import GraphError, limits, onnx_files
+from jaxgraph.graph.mapped_files import map_file, release_pages
 
+LEAST_MAPPED_BYTES = 64 << 20  # a smaller file is read, and may then change
 _FIELDS_OF_NUMBERS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 
 
 def read_model(source: Path | bytes | onnx.ModelProto) -> ir.Model:
-    """It shares no memory with `source`, and only a file may have external data."""
+    """It shares no memory with a proto, and only a file may have external data."""
     with _parsing():
-        proto = source if isinstance(source, onnx.ModelProto) else _parsed(source)
+        proto, data = (source, {}) if isinstance(source, onnx.ModelProto) else _parsed(source)
         if not proto.HasField("graph") or not proto.graph.output:
             raise onnx_files.damaged("it has no graph with outputs")
         if not proto.opset_import:
@@ -35,16 +37,24 @@ def read_model(source: Path | bytes | onnx.ModelProto) -> ir.Model:
         for graph in _roots(model):
             if not _is_sorted(graph):
                 graph.sort()
-        _read_tensors(model, _Tensors(source if isinstance(source, Path) else None))
+        _read_tensors(model, _Tensors(source if isinstance(source, Path) else None), data)
         return model
 
 
-def _parsed(source: Path | bytes) -> onnx.ModelProto:
+def _parsed(source: Path | bytes) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
+    """The model, and by name the data of its large initializers, which stay where they are."""
     if isinstance(source, bytes):
         onnx_files.require_framed(io.BytesIO(source), len(source))
+        content = memoryview(source)
     else:
         onnx_files.require_whole(source)
-    return onnx.load_model_from_string(source if isinstance(source, bytes) else source.read_bytes())
+        is_large = source.stat().st_size >= LEAST_MAPPED_BYTES
+        content = map_file(source) if is_large else memoryview(source.read_bytes())
+    rest, data = split_raw_data(content)
+    release_pages(content)
+    proto = onnx.load_model_from_string(rest)
+    positions = {tensor.name: n for n, tensor in enumerate(proto.graph.initializer)}
+    return proto, {name: data[n] for name, n in positions.items() if n in data}
 
 
 @contextmanager
@@ -99,13 +109,14 @@ def _is_sorted(nodes: Iterable[ir.Node]) -> bool:
     return True
 
 
-def _read_tensors(model: ir.Model, tensors: "_Tensors") -> None:
+def _read_tensors(model: ir.Model, tensors: "_Tensors", data: Mapping[str, memoryview]) -> None:
     """Afterwards nothing refers to the proto, whose memory is only freed as a whole."""
     bodies = _roots(model)
     inner = [graph for body in bodies for graph in body.subgraphs()]
     for graph in (model.graph, *inner):
-        for value in graph.initializers.values():
-            value.const_value = tensors.read(value.const_value)
+        for name, value in graph.initializers.items():
+            content = data.get(name) if graph is model.graph else None
+            value.const_value = tensors.read(value.const_value, content)
     for node in (node for body in bodies for node in body.all_nodes()):
         for name, attribute in list(node.attributes.items()):
             if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
@@ -117,7 +128,8 @@ class _Tensors:
         self._model_file, self._total = model_file, 0
         self._mapped: dict[str, memoryview] = {}
 
-    def read(self, tensor: Any) -> ir.TensorProtocol:
+    def read(self, tensor: Any, data: memoryview | None = None) -> ir.TensorProtocol:
+        """`data` is its raw data, if that has been taken out of it."""
         shape, dtype = tuple(tensor.shape), tensor.dtype
         if dtype == ir.DataType.STRING:
             return ir.StringTensor(tensor.numpy(), name=tensor.name)
@@ -131,9 +143,9 @@ class _Tensors:
             raise GraphError(f"{label} takes the weights past the limit of {limit} TiB")
         if isinstance(tensor, ir.ExternalTensor):
             array = _decoded(self._external(tensor, size, label), dtype, shape)
-        elif any(getattr(tensor.raw, field) for field in _FIELDS_OF_NUMBERS):
+        elif data is None and any(getattr(tensor.raw, field) for field in _FIELDS_OF_NUMBERS):
             array = tensor.numpy()
-        elif len(content := tensor.raw.raw_data) == size:
+        elif len(content := tensor.raw.raw_data if data is None else data) == size:
             array = _decoded(content, dtype, shape)
         else:
             raise onnx_files.damaged(f"{label} holds {len(content):,} bytes, and needs {size:,}")
@@ -164,10 +176,7 @@ class _Tensors:
             path = _beside(self._model_file, location)
             if not stat.S_ISREG((status := path.stat()).st_mode):
                 raise GraphError(f"its data file {location!r} is not a regular file")
-            if not status.st_size:
-                return memoryview(b"")
-            with path.open("rb") as file:
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return map_file(path) if status.st_size else memoryview(b"")
         except OSError as error:
             raise GraphError(
                 f"cannot read its data file {location!r}: {error.strerror}",
@@ -194,4 +203,5 @@ def _decoded(content: bytes | memoryview, dtype: ir.DataType, shape: tuple[int, 
     if dtype.bitwidth >= 8:
         return np.frombuffer(content, dtype.numpy()).reshape(shape)
     packed = onnx.TensorProto(data_type=dtype.value, dims=shape, raw_data=bytes(content))
+    release_pages(content)
     return ir.serde.TensorProtoTensor(packed).numpy()

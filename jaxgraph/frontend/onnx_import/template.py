@@ -15,6 +15,7 @@ from jaxgraph.frontend.open_axes import shape_of, trace_at, with_dims
 from jaxgraph.graph import UNKNOWN, DType, Graph, GraphError, Shape, Tensor
 from jaxgraph.graph.dtypes import BY_NUMPY
 from jaxgraph.graph.limits import check_size
+from jaxgraph.graph.mapped_files import require_unchanged
 from jaxgraph.graph.model import Axes, Known, Property
 from jaxgraph.graph.templates import NeedsInput, known_key
 
@@ -62,6 +63,7 @@ class OnnxTemplate:
             return self._traces[key]
 
     def _traced(self, shapes: Mapping[int, Shape], known: Known) -> Graph:
+        require_unchanged(self.ports.values.values())
         ports = self.ports.tensors
         for tensor_id, shape in shapes.items():
             check_size(ports[tensor_id].with_shape(shape))

@@ -20,6 +20,7 @@ from jaxgraph.frontend.onnx_import.ops.registry import RUNTIME, Either, Node, in
 from jaxgraph.frontend.onnx_import.values import Value, dtype_of, lifted, numpy_type
 from jaxgraph.graph import DType, GraphError, Shape
 from jaxgraph.graph.dtypes import BY_NUMPY
+from jaxgraph.graph.mapped_files import release_pages
 from jaxgraph.ops.attributes import resolve_axis
 
 _ONE = Value(np.ones((), np.float32))
@@ -256,6 +257,7 @@ def _unpacked(packed: Value, bits: int, shape: Shape) -> Array:
         return codes
     if (key := f"jaxgraph.unpacked{bits}{shape}") not in packed.derived:
         packed.derived[key] = np.ascontiguousarray(unpack(packed.numbers))
+        release_pages(packed.numbers)
     name = f"{packed.key}:unpacked" if packed.is_named else ""
     return named_constant(name, packed.derived[key])
 

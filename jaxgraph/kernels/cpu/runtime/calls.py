@@ -10,6 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxgraph.graph import Order, Tensor
+from jaxgraph.graph.dtypes import BY_NUMPY
 from jaxgraph.kernels.cpu.runtime.code import FFI_TARGET, Code
 from jaxgraph.kernels.orders import to_logical, to_physical
 
@@ -42,6 +43,11 @@ class KernelCall:
         physical = self.code.call(results, operands, dict(self.aliases))
         return list(map(to_logical, physical, self.writes))
 
+    def on_host(self, operands: Sequence[Any], results: Sequence[Any]) -> None:
+        written = list(map(to_physical, results, self.writes))
+        assert not self.aliases and all(array.flags.c_contiguous for array in written)
+        self.code.run([*written, *map(_as_xla_has_it, map(to_physical, operands, self.reads))])
+
     def in_arena(self, places: Places, *arrays: jax.Array) -> list[jax.Array]:
         """Only XLA's buffers are passed, and after them the handle from the launch before."""
         count = len(self.outputs)
@@ -70,6 +76,16 @@ class KernelCall:
         if output is None:
             return physical
         return physical.reshape(_physical_type(self.outputs[output], self.writes[output]).shape)
+
+
+def _as_xla_has_it(array: Any) -> Any:
+    """Without gaps, and with two 4-bit elements to a byte."""
+    array = np.ascontiguousarray(array)
+    if BY_NUMPY[array.dtype].bits != 4:
+        return array
+    codes = array.reshape(-1).view(np.uint8)
+    pairs = (np.append(codes, np.uint8(0)) if codes.size % 2 else codes).view(np.uint16)
+    return (pairs & 0xF | pairs >> 4 & 0xF0).astype(np.uint8)
 
 
 def _physical_type(tensor: Tensor, order: Order) -> jax.ShapeDtypeStruct:

@@ -13,15 +13,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxgraph.kernels.cpu.runtime import jit, scheduler
 from jaxgraph.kernels.cpu.target.description import Target
+from jaxgraph.kernels.cpu.vector.pointer import LINE
 from jaxgraph.kernels.step import CodeCache, uncached
 
 FFI_TARGET = "jaxgraph"
+_TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 
 _lock = threading.RLock()
 _poisoners, _poisoners_lock = ctypes.c_int64(), threading.Lock()  # the handler reads the count
@@ -86,6 +90,19 @@ class Code:
         self.load()
         launch = jax.ffi.ffi_call(FFI_TARGET, list(results), input_output_aliases=aliases)
         return launch(*operands, key=np.int64(self.key))
+
+    def run(self, buffers: Sequence[NDArray[Any]]) -> None:
+        """All its tasks, on this thread and without XLA. The outputs come first in `buffers`."""
+        self.load()
+        assert self.library
+        task, (tasks, scratch_bytes, *_) = _TASK(self.library.address("task")), self.entry
+        pointers = (ctypes.c_void_p * len(buffers))(*(array.ctypes.data for array in buffers))
+        block = np.empty(scratch_bytes + 2 * LINE, np.uint8)
+        scratch = block[-block.ctypes.data % LINE :]
+        scratch[:LINE] = 0xFF  # it holds nothing from an earlier task
+        address = scratch.ctypes.data
+        for number in range(tasks):
+            task(pointers, address, number)
 
 
 _submit: ContextVar[Callable[[Code], Future[bytes]] | None] = ContextVar("submit", default=None)
