@@ -6,6 +6,9 @@ from collections.abc import Hashable, Mapping
 from jaxgraph.graph.errors import GraphError
 from jaxgraph.graph.model import Graph, Known, Shape, Tensor
 
+# Names the weight from which a model draws its noise. A program takes a new value in each call.
+SEED = "jaxgraph.seed"
+
 
 class NeedsInput(GraphError):
     def __init__(self, tensor: Tensor) -> None:

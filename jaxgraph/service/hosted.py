@@ -62,7 +62,7 @@ class Hosted:
         self.nbytes = sum(x.nbytes for x in weights.values()) + _BYTES_PER_OP * len(self.graph.ops)
         reserve(self.nbytes, f"model {name}")
         self.program = Program(self.graph, constants, options)
-        self.inputs = Ports.of("input", self.program.inputs)
+        self.inputs = Ports.of("input", [t for t in self.program.inputs if t != self.program.seed])
         self.outputs = Ports.of("output", self.graph.outputs)
         self.first_compile_bytes = 0  # mostly packed weights, which every signature needs
         self._ledger, self._sizings = ledger, 0
@@ -85,11 +85,12 @@ class Hosted:
 
     def infer(self, body: memoryview, json_size: int | None, reserve: Reserve) -> Response:
         request = read_request(body, json_size, self.inputs, self.outputs, reserve)
-        signature = tuple(request.arrays[t.id].shape for t in self.program.inputs)
+        arrays = self.program.seeded(request.arrays)
+        signature = tuple(arrays[t.id].shape for t in self.program.inputs)
         if (footprint := self._footprints.get(signature)) is None or self._sized_by_values:
-            footprint = self._size(signature, request.arrays)
+            footprint = self._size(signature, arrays)
         reserve(footprint, _TENSORS)
-        return write_response(self.name, request, self.program(request.arrays), reserve)
+        return write_response(self.name, request, self.program(arrays), reserve)
 
     def _size(self, signature: tuple[Shape, ...], arrays: Mapping[int, Array]) -> int:
         """Bytes for one run. An estimate refuses quickly, and the compiler then has its say."""

@@ -119,6 +119,12 @@ def test_a_callers_weights_win(axes):
     assert_pooled(program(feed), feed)
 
 
+def test_a_callers_value_wins_over_a_weight_that_tracing_would_fold():
+    made = model("g (float[n] x) => (float[n] y) <float gain = {2}> { y = Mul(x, gain) }")
+    graph, feed, own = jaxgraph.load(made), {"x": np.ones(1, "f4")}, {"gain": np.float32(5)}
+    assert jaxgraph.compile(graph, own)(feed)["y"] == jaxgraph.compile(graph)(feed | own)["y"] == 5
+
+
 def test_a_program_travels_with_one_copy_of_its_weights():
     content = pickle.dumps(jaxgraph.compile(jaxgraph.load(encoder())))
     assert content.count(DENSE.tobytes()) == 1

@@ -199,10 +199,55 @@ def test_a_model_without_inputs_gives_its_outputs_by_name():
     assert results(model, {})[0].tolist() == [1, 2]
 
 
-def test_noise_is_drawn_once_with_the_right_spread():
-    feed = {"x": np.zeros(4000, np.float32)}
-    model = model_of("n = RandomNormalLike<mean = 2.0, scale = 3.0>(x) y = Add(x, n)", feed)
+@pytest.mark.parametrize(
+    ("kind", "spread"),
+    [("NormalLike<mean = 2.0, scale = 3.0", 3), ("UniformLike<low = -1.0, high = 5.0", 3**0.5)],
+)
+def test_noise_is_new_in_each_call_unless_a_seed_is_given(kind, spread):
+    feed = {"x": np.zeros(8000, np.float32)}
+    model = model_of(f"y = Random{kind}>(x) z = Random{kind}>(x)", feed, outputs="y z")
+    graph, seed = jaxgraph.load(model), {"jaxgraph.seed": [0, 7]}
+    program = jaxgraph.compile(graph)
+    draws = [y for _ in range(3) for y in program(feed).values()]
+    assert np.abs(np.corrcoef(draws) - np.eye(6)).max() < 0.2
+    y = np.asarray(program(feed | seed)["y"])
+    assert_allclose([y.mean(), y.std()], [2, spread], atol=0.15)
+    assert_array_equal(y, program(feed | seed)["y"])
+    assert_allclose(y, jaxgraph.compile(graph, seed)(feed)["y"], atol=1e-5)
+    assert program.cache_info().misses == 1
+    assert jaxgraph.check(graph).status == "PASSED"
+
+    model = model_of(f"y = Random{kind}, seed = 1.0>(x)", feed)
     (y,), (again,) = results(model, feed), results(model, feed)
     assert_array_equal(y, again)
-    assert_allclose([y.mean(), y.std()], [2, 3], atol=0.2)
-    assert kinds(model) == {"Add"}
+    assert_allclose([y.mean(), y.std()], [2, spread], atol=0.15)
+
+
+def test_a_shape_that_follows_from_noise_sees_the_same_noise_as_the_rest():
+    feed = {"x": np.zeros(3, np.float32)}
+    text = "n = RandomNormalLike(x) r = Relu(n) y = NonZero(r)"
+    program = jaxgraph.compile(jaxgraph.load(model_of(text, feed, outputs="y n")))
+    for _ in range(6):
+        y, noise = map(np.asarray, program(feed).values())
+        assert_array_equal(y, np.nonzero(noise > 0))
+
+
+def test_each_iteration_of_a_loop_draws_its_own_noise():
+    text = """y = Loop(n, "") <body = step (int64 i, bool go) => (bool again, float[2] row) {
+        again = Identity(go)  row = RandomNormal<shape = [2]>() }>"""
+    (y,) = results(model_of(text, {}, {"n": np.int64(9)}), {})
+    assert len(np.unique(y)) > 16
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_slice_that_moves_is_compiled_once_for_each_length(step):
+    feed = {"x": normal(4, 9), "starts": np.array([0, 0]), "ends": np.array([0, 0])}
+    weights = {"axes": np.array([1, 0]), "steps": np.array([step, 1])}
+    model = model_of("y = Slice(x, starts, ends, axes, steps)", feed, weights)
+    program = jaxgraph.compile(jaxgraph.load(model))
+    windows = [(0, 3), (4, 7), (-3, 2**63 - 1), (-(2**63), -6), (-5, -2), (5, 2), (9, 12)]
+    for n, (start, end) in enumerate(windows):
+        row = n % 3
+        y = program(feed | {"starts": [start, row], "ends": [end, row + 2]})["y"]
+        assert_array_equal(y, feed["x"][row : row + 2, start:end:step], strict=True)
+    assert program.cache_info().misses == 3  # the probe, three columns, and none

@@ -1,5 +1,6 @@
 """A graph with its constants, compiled once for each signature it is called with."""
 
+import os
 import threading
 import weakref
 from collections import OrderedDict
@@ -31,7 +32,7 @@ from jaxgraph.compiler.programs import pickling
 from jaxgraph.frontend.open_axes import trace_at
 from jaxgraph.graph import Graph, GraphError, Shape, Tensor
 from jaxgraph.graph.model import Known
-from jaxgraph.graph.templates import NeedsInput, known_key
+from jaxgraph.graph.templates import SEED, NeedsInput, known_key
 from jaxgraph.ops import storage
 
 
@@ -66,9 +67,13 @@ class Program:
         options.validate(graph)
         self.graph, self.options, self.device = graph, options, find_device(options.engine)
         constants = by_id(graph, constants)
-        self._carried = graph.carried_constants.keys() - constants.keys()
+        carried = {i: x for i, x in graph.carried_constants.items() if i not in constants}
+        self.seed = next((t for t in graph.inputs if t.name == SEED and t.id in carried), None)
+        if self.seed:
+            del carried[self.seed.id]
+        self._carried = set(carried)
         self._twins: dict[frozenset[int], Program] = {}  # by the carried constants that they lack
-        constants = graph.carried_constants | constants
+        constants = carried | constants
         fixed = [t for t in graph.inputs if t.id in constants]
         arrays, self._constant_shapes = self._accept(fixed, constants)
         in_place = self._carried if graph.axes or graph.template else ()  # a model's own weights
@@ -108,6 +113,8 @@ class Program:
     def __call__(self, inputs: Arguments) -> Results:
         """Run on `{id or name: array}`. Names in give names out, if every output has one."""
         forks.refuse_if_forked()
+        if self.seed:
+            inputs = self.seeded(inputs)
         try:
             call = tuple(
                 [
@@ -130,8 +137,16 @@ class Program:
         outputs = executable.run(values, borrowed)
         return renamed(outputs, names) if names else outputs
 
+    def seeded(self, inputs: Arguments) -> Arguments:
+        """With a new seed, if the model draws noise and `inputs` hold none."""
+        if not self.seed or self.seed.id in by_id(self.graph, inputs):
+            return inputs
+        key = SEED if all(isinstance(key, str) for key in inputs) else self.seed.id
+        return {**inputs, key: np.frombuffer(os.urandom(self.seed.nbytes), self.seed.dtype.numpy)}
+
     def bind(self, inputs: Arguments) -> Bound:
         """Copy the inputs into place once, each in the memory order that the graph declares."""
+        inputs = self.seeded(inputs)
         if twin := self._twin_for(inputs):
             return twin.bind(inputs)
         arrays, shapes = self._accept(self.inputs, inputs)
@@ -143,6 +158,7 @@ class Program:
         arrays: dict[int, Any] = {}
         shapes = {t.id: t.shape for t in self.inputs}
         if inputs is not None:
+            inputs = self.seeded(inputs)
             if twin := self._twin_for(inputs):
                 return twin.executable(inputs)
             arrays, shapes = self._accept(self.inputs, inputs)

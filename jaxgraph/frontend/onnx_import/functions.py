@@ -12,7 +12,7 @@ from jaxgraph.graph import GraphError
 
 Opsets = Mapping[str, int]
 
-_RANDOM = {"Bernoulli"}  # its function would draw the same samples in each call
+_RANDOM = {"Bernoulli"}  # sampling is not supported
 
 
 def domain_of(node: ir.Node) -> str:

@@ -1,11 +1,13 @@
 """Run a model's nodes in order, inside a trace of JAX's."""
 
+import zlib
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx_ir as ir
@@ -46,6 +48,7 @@ class Trace:
     wanted: dict[str, Value | None]  # by key, those that are asked for in the outputs' place
     inputs: list[Value] = field(default_factory=list)
     failures: list[list[Array]] = field(default_factory=list)  # for each body that is open
+    seed: Value | None = None
     nodes: int = 0
 
     def offer(self, value: Value) -> None:
@@ -274,6 +277,14 @@ class Call:
 
     def is_input(self, value: Value) -> bool:
         return value in self.scope.trace.inputs
+
+    def random_key(self) -> Array:
+        trace = self.scope.trace
+        if trace.failures:  # so the loop is unrolled, and each iteration has a key of its own
+            raise GraphError("it draws random numbers inside a loop or a branch")
+        assert trace.seed
+        key = jax.random.wrap_key_data(trace.seed.traced, impl="threefry2x32")
+        return jax.random.fold_in(key, np.uint32(zlib.crc32(self._key.encode())))
 
     def checked(self, x: Any, low: int, high: int, what: str = "index") -> Any:
         x, failures = Value.of(x).array, self.scope.trace.failures

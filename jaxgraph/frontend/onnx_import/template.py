@@ -7,9 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
+from jaxgraph.frontend.onnx_import.ops.signals import draws_anew
 from jaxgraph.frontend.onnx_import.translate import NeedsValue, missing_ops, to_graph
 from jaxgraph.frontend.open_axes import shape_of, trace_at, with_dims
 from jaxgraph.graph import UNKNOWN, DType, Graph, GraphError, Shape, Tensor
@@ -17,7 +19,7 @@ from jaxgraph.graph.dtypes import BY_NUMPY
 from jaxgraph.graph.limits import check_size
 from jaxgraph.graph.mapped_files import require_unchanged
 from jaxgraph.graph.model import Axes, Known, Property
-from jaxgraph.graph.templates import NeedsInput, known_key
+from jaxgraph.graph.templates import SEED, NeedsInput, known_key
 
 _TRACES_KEPT = 4  # whoever sizes a signature traces it just before a program does
 
@@ -26,6 +28,7 @@ def model_graph(model: ir.Model, source: str = "", dims: Mapping[str, int] | Non
     if missing := missing_ops(model):
         hint = "docs/onnx.md lists what is supported"
         raise GraphError(f"it has ops that are not supported: {', '.join(missing)}", hint=hint)
+    _add_seed(model)
     template = OnnxTemplate(model)
     graph = with_dims(replace(template.ports, template=template, source=source), dims or {})
     if all(t.known for t in graph.inputs):
@@ -34,6 +37,13 @@ def model_graph(model: ir.Model, source: str = "", dims: Mapping[str, int] | Non
             if not (fixed := trace_at(graph, shapes, {})).is_probe:
                 return fixed
     return graph
+
+
+def _add_seed(model: ir.Model) -> None:
+    bodies = (model.graph, *model.functions.values())
+    if any(draws_anew(node) for body in bodies for node in body.all_nodes()):
+        zeros = ir.Tensor(np.zeros(2, np.uint32), name=SEED)
+        model.graph.register_initializer(ir.val(SEED, zeros.dtype, zeros.shape, const_value=zeros))
 
 
 class OnnxTemplate:

@@ -17,6 +17,7 @@ from jaxgraph.frontend.onnx_import.ops import OPS
 from jaxgraph.frontend.onnx_import.scope import AllFound, Scope, Trace
 from jaxgraph.frontend.onnx_import.values import Known, NeedsValue, Value, numpy_type
 from jaxgraph.graph import Graph, GraphError, Shape
+from jaxgraph.graph.templates import SEED
 
 __all__ = ["NeedsValue", "missing_ops", "to_graph"]
 
@@ -62,7 +63,8 @@ def to_graph(
             hint="onnx.version_converter changes a model's opset",
         )
     graph = model.graph
-    ports = [x for x in graph.inputs if x.name in shapes or x.const_value is None]
+    sources = dict.fromkeys([*graph.inputs, *graph.initializers.values()])
+    ports = [x for x in sources if x.name in shapes or x.const_value is None]
     names = [x.name or "" for x in graph.outputs] if outputs is None else list(outputs)
     specs = [jax.ShapeDtypeStruct(_shape(x, shapes), _port_type(x)) for x in ports]
     declared = [_port_type(x) for x in graph.outputs if x.type is not None]
@@ -74,6 +76,8 @@ def to_graph(
         ]
         given: dict[ir.Value, Value | None] = dict(zip(ports, trace.inputs, strict=True))
         values = ChainMap(given, dict(_initializers(model, given)))
+        if SEED in graph.initializers:
+            trace.seed = values[graph.initializers[SEED]]
         with suppress(AllFound):
             for value in trace.inputs:
                 trace.offer(value)

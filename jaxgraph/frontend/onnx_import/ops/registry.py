@@ -51,6 +51,9 @@ class Node(Protocol):
 
     def is_input(self, value: Value) -> bool: ...
 
+    def random_key(self) -> Array:
+        """One for this run of this node, from the call's seed."""
+
     def checked(self, x: Any, low: int, high: int, what: str = "index") -> Either:
         """Integers as int32. It is an error if one lies outside this range."""
 

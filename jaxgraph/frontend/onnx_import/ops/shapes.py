@@ -153,13 +153,38 @@ def sliced(x: Either, axis: int, positions: range) -> Either:
 
 @op("Slice", folds=True)
 def slice_op(
-    x: Either, starts: Known, ends: Known, axes: Known | None = None, steps: Known | None = None
+    x: Either,
+    starts: Value,
+    ends: Value,
+    axes: Known | None = None,
+    steps: Known | None = None,
+    *,
+    node: Node,
 ) -> Either:
-    places = distinct_axes(range(starts.size) if axes is None else ints(axes), x.ndim)
-    strides = [1] * starts.size if steps is None else ints(steps)
-    for axis, start, end, step in zip(places, ints(starts), ints(ends), strides, strict=True):
+    count = math.prod(starts.shape)
+    places = distinct_axes(range(count) if axes is None else ints(axes), x.ndim)
+    strides = [1] * count if steps is None else ints(steps)
+    if starts.numbers is None and ends.numbers is None and min(strides, default=0) > 0:
+        return _window(lifted(x), starts.traced, ends.traced, places, strides, node)
+    bounds = (ints(node.known(each)) for each in (starts, ends))
+    for axis, start, end, step in zip(places, *bounds, strides, strict=True):
         start = max(start, -x.shape[axis])  # going backwards, Python would give nothing
         x = sliced(x, axis, range(x.shape[axis])[start:end:step])
+    return x
+
+
+def _window(x: Array, starts: Array, ends: Array, axes: Ints, steps: Ints, node: Node) -> Either:
+    """Both bounds come at run time. Only their distance joins the signature, so it may move."""
+    sizes = np.array([x.shape[axis] for axis in axes], starts.dtype)
+    first, end = (
+        jnp.clip(jnp.where(at < 0, at + sizes, at), 0, sizes).astype(np.int32)
+        for at in (starts.reshape(sizes.shape), ends.reshape(sizes.shape))
+    )
+    lengths = ints(node.known(jnp.maximum(end - first, 0), "lengths"))
+    for n, (axis, length, step) in enumerate(zip(axes, lengths, steps, strict=True)):
+        if length and x.size:
+            x = lax.dynamic_slice_in_dim(x, first[n], length, axis, allow_negative_indices=False)
+        x = sliced(x, axis, range(0, length, step))
     return x
 
 

@@ -1,14 +1,16 @@
 """Fourier transforms, mel filters, and the noise that synthesisers draw."""
 
 import zlib
-from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx_ir as ir
 from jax import Array, lax
 
 from jaxgraph.frontend.onnx_import.ops.indexing import picked
-from jaxgraph.frontend.onnx_import.ops.registry import Ints, Node, op
+from jaxgraph.frontend.onnx_import.ops.registry import Either, Ints, Node, op
 from jaxgraph.frontend.onnx_import.values import Known, Value, numpy_type
 from jaxgraph.graph import GraphError
 from jaxgraph.ops.attributes import resolve_axis
@@ -89,20 +91,23 @@ def mel_weight_matrix(
     return weights.clip(0).astype(numpy_type(output_datatype))
 
 
-def _noise(
-    draw: Callable[[np.random.Generator, Ints], Known],
-    like: Value | None,
-    shape: Ints,
-    dtype: int,
-    seed: float | None,
-    node: Node,
-) -> Known:
-    """A graph is a pure function, so each node draws once, while it is traced."""
-    shape = like.shape if like else shape
+def draws_anew(node: ir.Node) -> bool:
+    """Whether it needs the call's seed."""
+    seed = node.attributes.get("seed")
+    return node.op_type.startswith("Random") and (seed is None or seed.is_ref())
+
+
+def _noise(distribution: str, shape: Ints, seed: float | None, node: Node) -> Either:
+    """Of the standard distribution. A node with a seed of its own draws once, while tracing."""
     _check_table(shape)
-    text = node.proto.outputs[0].name if seed is None else repr(seed)
-    numbers = draw(np.random.default_rng(zlib.crc32(str(text).encode())), shape)
-    return np.asarray(numbers, like.dtype if like and not dtype else numpy_type(dtype or 1))
+    if seed is None:
+        return getattr(jax.random, distribution)(node.random_key(), shape, np.float32)
+    generator = np.random.default_rng(zlib.crc32(repr(seed).encode()))
+    return getattr(generator, distribution)(size=shape)
+
+
+def _noise_type(like: Value | None, dtype: int) -> np.dtype[Any]:
+    return like.dtype if like and not dtype else numpy_type(dtype or 1)
 
 
 @op("RandomNormal", "RandomNormalLike")
@@ -115,8 +120,9 @@ def random_normal(
     seed: float | None = None,
     shape: Ints = (),
     node: Node,
-) -> Known:
-    return _noise(lambda rng, size: rng.normal(mean, scale, size), like, shape, dtype, seed, node)
+) -> Either:
+    noise = _noise("normal", like.shape if like else shape, seed, node)
+    return (noise * scale + mean).astype(_noise_type(like, dtype))
 
 
 @op("RandomUniform", "RandomUniformLike")
@@ -129,10 +135,11 @@ def random_uniform(
     seed: float | None = None,
     shape: Ints = (),
     node: Node,
-) -> Known:
+) -> Either:
     if any(use.node.op_type in _COMPARISONS for use in node.proto.outputs[0].uses()):
         raise GraphError(
-            "a comparison makes Bernoulli samples of it, which would be the same in every call",
+            "a comparison makes Bernoulli samples of it, and sampling is not supported",
             hint="make the random numbers an input of the model",
         )
-    return _noise(lambda rng, size: rng.uniform(low, high, size), like, shape, dtype, seed, node)
+    noise = _noise("uniform", like.shape if like else shape, seed, node)
+    return (noise * (high - low) + low).astype(_noise_type(like, dtype))
