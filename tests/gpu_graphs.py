@@ -14,8 +14,9 @@ def attention(
     mode="inf_as_zero",
     transposed=True,
     mask_dtype=None,
+    nan_fill=False,
 ):
-    """Inputs: 0 queries, 1 keys, 2 values, 3 scale, and then those of the mask."""
+    """Inputs: 0 queries, 1 keys, 2 values, 3 scale, those of the mask, and the fill for NaN."""
     b = Builder(dtype)
     queries = b.input("q", q)
     keys = b.input("k", kv if transposed else (*kv[:-2], kv[-1], kv[-2]))
@@ -26,6 +27,7 @@ def attention(
         "causal": lambda: [b.input("fill", [1], "f32")],
         "none": list,
     }[masking]()
+    fill = b.input("nan_fill", [1]) if nan_fill else None
     scores = b.op("MatMul", queries, keys, dtype="f32", transpose_b=transposed) * scale
     if masking == "add":
         scores += masks[0]
@@ -34,7 +36,10 @@ def attention(
     elif masking == "causal":
         row, column = (b.op("GenIndex", scores, axis=axis) for axis in (-2, -1))
         scores = b.op("Select", row >= column, scores, masks[0])
-    return b.build(b.op("SoftMax", scores, dtype=dtype, axis=-1, mode=mode) @ values)
+    weights = b.op("SoftMax", scores, dtype=dtype, axis=-1, mode=mode)
+    if nan_fill:
+        weights = b.op("Select", b.op("NotEqual", weights, weights), fill, weights)
+    return b.build(weights @ values)
 
 
 def product(

@@ -69,6 +69,14 @@ def test_ordinary_attention_takes_the_flash_branch(name, marked_flash):
     assert set(np.unique(np.asarray(y, np.float32))) - {0} == {7}  # 0: a row with no key
 
 
+def test_a_subnormal_f16_mask_and_a_fill_of_zero_take_the_flash_branch(marked_flash):
+    graph = attention("f16", mode="none", nan_fill=True)
+    inputs = sample_inputs(graph)
+    inputs[4][:], inputs[5][:] = 3e-6, 0
+    (y,) = compiler.compile(graph)(inputs).values()
+    assert (np.asarray(y) == 7).all()
+
+
 def set_row(value):
     def change(inputs):
         inputs[4][0, 0, 3] = value
@@ -93,8 +101,16 @@ def select_finite(inputs):
     inputs[4][0, 0, 3], inputs[5][:] = True, -1e9
 
 
+def fill_nan_with(fill, change):
+    return lambda inputs: (inputs[5].fill(fill), change(inputs))
+
+
 ROWS = {"mask": (2, 1, 16, 24)}
+EXPORTED = ROWS | {"mode": "none", "nan_fill": True}
 EDGES = {
+    "an empty row's NaN is replaced": (EXPORTED, fill_nan_with(0, set_row(-np.inf))),
+    "by any number": (EXPORTED, fill_nan_with(0.25, set_row(-np.inf))),
+    "and so is a query's": (EXPORTED, fill_nan_with(0, set_first(0, np.nan))),
     "a row of -inf gives zeros": (ROWS, set_row(-np.inf)),
     "or NaN": (ROWS | {"mode": "none"}, set_row(-np.inf)),
     "a row of the lowest float is uniform": (ROWS, set_row(LOWEST)),

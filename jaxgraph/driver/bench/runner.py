@@ -19,7 +19,7 @@ from jaxgraph.driver.bench import variants
 from jaxgraph.driver.benchdnn.conv.problem import ConvProblem
 from jaxgraph.driver.cases import Case, Settings
 from jaxgraph.driver.check import check, expect
-from jaxgraph.driver.check.checker import by_stages, keywords, with_inputs
+from jaxgraph.driver.check.checker import by_stages, keywords, may_use_winograd, with_inputs
 from jaxgraph.driver.check.expectation import Expectation
 from jaxgraph.driver.explain.explanation import explain_bound
 from jaxgraph.driver.fill import sample_inputs
@@ -89,7 +89,7 @@ def _run(case: Case, result: CaseResult) -> None:
     evaluation = _Evaluation(graph, case.settings, result)
     if isinstance(case.problem, ConvProblem):
         inputs, exact = case.problem.inputs(case.settings.seed)
-        evaluation.run(inputs, exact=exact and not case.settings.options.winograd)
+        evaluation.run(inputs, exact=exact and not may_use_winograd(case.settings.options))
     else:
         evaluation.run()
 

@@ -90,7 +90,7 @@ def check(
     expected = expected or expect(graph, seed=seed, inputs=inputs, exact=exact)
     runnable = program or _compiled(expected, options)
     outputs = _run(expected, runnable)
-    comparisons = expected.compare(outputs, _may_use_winograd(compiler.Options(**options)))
+    comparisons = expected.compare(outputs, may_use_winograd(compiler.Options(**options)))
     result = _verdict(expected, comparisons, seed)
     if not isinstance(runnable, compiler.Program):
         return result
@@ -124,7 +124,7 @@ def by_stages(
         return result
     if _doubt(telling) or not all(c.passed for c in telling) or expected.against_function:
         return result
-    stages = compare_stages(expected, program, outputs, _may_use_winograd(program.options))
+    stages = compare_stages(expected, program, outputs, may_use_winograd(program.options))
     if wrong := next((c for c in stages if not c.passed), None):
         op = expected.graph.producers[wrong.tensor.id]
         cause = f"the stage that ends in op {op.id} ({op.kind}) is wrong for the values that it got"
@@ -188,7 +188,7 @@ def _compiled(expected: Expectation, options: Mapping[str, Any]) -> compiler.Pro
     return compiler.compile(graph, graph.constants_among(expected.inputs), **options)
 
 
-def _may_use_winograd(options: compiler.Options) -> Winograd:
+def may_use_winograd(options: compiler.Options) -> Winograd:
     if any(engine.startswith("gpu") for engine in (options.engine, *options.place.values())):
         return True  # cuDNN chooses for itself
     return options.kernels != "xla" and options.winograd
@@ -207,7 +207,7 @@ def _run(expected: Expectation, program: Runnable) -> Outputs:
 
 def _agrees(expected: Expectation, options: Mapping[str, Any]) -> bool:
     outputs = _run(expected, _compiled(expected, options))
-    winograd = _may_use_winograd(compiler.Options(**options))
+    winograd = may_use_winograd(compiler.Options(**options))
     return all(c.passed for c in expected.compare(outputs, winograd))
 
 

@@ -20,7 +20,7 @@ from jaxgraph.kernels.candidate import Candidate, Declined
 from jaxgraph.kernels.gpu.attention_pattern import Pattern, match
 from jaxgraph.kernels.gpu.scope import GpuScope, Values, make_step
 from jaxgraph.kernels.step import Step
-from jaxgraph.ops.numerics import as_f32, narrow
+from jaxgraph.ops.numerics import as_f32, narrow, round_to
 
 # With scores and each row's largest bias inside these bounds, a key whose bias is under HIDING has
 # weight exp(-3072), which is 0 whatever stands in for that bias.
@@ -117,13 +117,15 @@ def _attend(scope: GpuScope, pattern: Pattern, heads: Heads, values: Values) -> 
     q = (as_f32(q) * (scale / fixed_scale)).astype(q.dtype)
     safe &= _longest_row(q) * _longest_row(k) * fixed_scale <= MAX_SCORE  # false for a NaN
 
+    if pattern.nan_fill:  # under these bounds, only an empty row has a NaN among its probabilities
+        safe &= (values[pattern.nan_fill.id] == 0).all()
+
     bias = empty = None
     if mask is not None:
         largest = mask.max(axis=-1, keepdims=True)
         empty, hidden = largest == -jnp.inf, mask <= HIDING
         bias = jnp.where(empty, 0, jnp.where(hidden, HIDDEN, mask))
-        digits = jnp.finfo(q.dtype)
-        lossless = lax.reduce_precision(bias, digits.nexp, digits.nmant) == bias
+        lossless = round_to(bias, pattern.queries.dtype) == bias
         safe &= (empty | (abs(largest) <= MAX_BIAS)).all() & lossless.all()
         bias = bias.astype(q.dtype)
 

@@ -1,6 +1,6 @@
 """Find attention: MatMul, then scales and masks in any order, SoftMax, and MatMul."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -44,6 +44,7 @@ class Pattern:
     indexing: tuple[Op, ...]  # ops that compute a mask from the scores' shape
     causal: bool  # the only mask hides later keys
     empty_rows_are_zero: bool
+    nan_fill: Tensor | None  # what stands in for a NaN among the probabilities
 
     @property
     def queries(self) -> Tensor:
@@ -138,8 +139,13 @@ class Pattern:
 
 def match(scope: GpuScope, first: Op) -> Pattern:
     links = _follow(scope, first)
-    spine = [first, *(link.op for link in links)]
     softmax = next(link for link in links if link.op.kind == "SoftMax")
+    filling = [link for link in links[links.index(softmax) :] if link.op.kind == "Select"]
+    if len(filling) > 1:
+        raise Declined("NaN is replaced twice among the probabilities")
+    tests = [scope.graph.producers[link.op.inputs[0].id] for link in filling]
+    spine = [first, *tests, *(link.op for link in links)]
+    spine.sort(key=lambda op: scope.positions[op.id])
     adjustments = [link for link in links[: links.index(softmax)] if link.op.kind != "TypeCast"]
     _require_plain(first, softmax.op, spine[-1], adjustments)
 
@@ -152,8 +158,9 @@ def match(scope: GpuScope, first: Op) -> Pattern:
             raise Declined(f"tensor {tensor.id} is needed outside the attention")
     masks = [link for link in adjustments if link.op.kind not in _SCALES]
     causal = len(masks) == 1 and _is_causal(scope, masks[0])
-    zero = softmax.op.attrs["mode"] == "inf_as_zero"
-    return Pattern(ops, tuple(adjustments), indexing, causal, zero)
+    fill = filling[0].other if filling else None
+    zero = bool(filling) or softmax.op.attrs["mode"] == "inf_as_zero"
+    return Pattern(ops, tuple(adjustments), indexing, causal, zero, fill)
 
 
 def _follow(scope: GpuScope, first: Op) -> list[Link]:
@@ -162,10 +169,14 @@ def _follow(scope: GpuScope, first: Op) -> list[Link]:
     scores = first.outputs[0]
     while not links or links[-1].op.kind != "MatMul":
         readers = [op for op in scope.graph.consumers[scores.id] if op.kind != "GenIndex"]
+        after_softmax = any(each.op.kind == "SoftMax" for each in links)
+        if after_softmax and _replaces_nan(scores, readers):
+            links.append(Link(readers[-1], 2))
+            scores = readers[-1].outputs[0]
+            continue
         if len(readers) != 1 or readers[0].inputs.count(scores) > 1:
             raise Declined("no SoftMax and second MatMul follow it")
         link = Link(readers[0], readers[0].inputs.index(scores))
-        after_softmax = any(each.op.kind == "SoftMax" for each in links)
         fits = link.op.kind == "TypeCast" or after_softmax == (link.op.kind == "MatMul")
         if not fits or link.position not in _SCORE_POSITIONS.get(link.op.kind, ()):
             raise Declined(f"cuDNN's attention has no place for {link.op.kind} op {link.op.id}")
@@ -176,6 +187,20 @@ def _follow(scope: GpuScope, first: Op) -> list[Link]:
         links.append(link)
         scores = link.op.outputs[0]
     return links
+
+
+def _replaces_nan(x: Tensor, readers: Sequence[Op]) -> bool:
+    """Whether they are `Select(x != x, fill, x)`, as PyTorch's exporter writes for empty rows."""
+    if not readers:
+        return False
+    test, choice = readers[0], readers[-1]
+    return (
+        (test.kind, test.inputs) == ("NotEqual", (x, x))
+        and choice.kind == "Select"
+        and choice.inputs[::2] == (test.outputs[0], x)
+        and choice.inputs[1].size == 1
+        and choice.outputs[0].type == x.type
+    )
 
 
 def _require_plain(first: Op, softmax: Op, second: Op, adjustments: Collection[Link]) -> None:
@@ -193,7 +218,7 @@ def _with_indexing(scope: GpuScope, spine: list[Op]) -> tuple[Op, ...]:
     scores = {op.outputs[0].id for op in spine[:-1]}
     derived: set[int] = set()
     ops = []
-    for op in graph.ops[graph.ops.index(spine[0]) : graph.ops.index(spine[-1]) + 1]:
+    for op in graph.ops[scope.positions[spine[0].id] : scope.positions[spine[-1].id] + 1]:
         read = {t.id for t in op.inputs}
         if op not in spine:
             indexes = op.kind == "GenIndex" and read <= scores
