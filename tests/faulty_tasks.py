@@ -21,6 +21,8 @@ def misbehave(case):
         time.sleep(600)
     elif case.name == "leak":
         _leaked.append(b"x" * (64 << 20))
+    elif case.name == "pool":
+        result.message = os.environ["PJRT_NPROC"]
     elif case.name == "slow":
         time.sleep(0.2)
     result.phases_ms["end"] = time.monotonic()

@@ -7,6 +7,7 @@ from jaxgraph.cli.devices import cpu_devices_needed, provide_cpu_devices
 from jaxgraph.driver.benchdnn.commandline import CommandLine
 from jaxgraph.driver.benchdnn.knobs import KNOBS, Knob
 from jaxgraph.driver.cases import Case
+from jaxgraph.driver.environment import size_thread_pool
 from jaxgraph.graph import GraphError
 
 _CHOOSING = """choosing cases:
@@ -43,6 +44,7 @@ def one_case(args: argparse.Namespace) -> Case:
     if len(cases) != 1:
         raise GraphError(f"this command takes one case, and was given {len(cases)}")
     provide_cpu_devices(cpu_devices_needed(cases))
+    size_thread_pool(cases[0].settings.options.threads)
     return cases[0]
 
 

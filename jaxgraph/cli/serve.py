@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxgraph.driver import values
+from jaxgraph.driver.environment import size_thread_pool
 from jaxgraph.graph import GraphError, onnx_files
 from jaxgraph.report.text import counted
 from jaxgraph.service.config import TOKEN_VARIABLE, Config
@@ -52,6 +53,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--engine", default="cpu", help="cpu, gpu or gpu:N (cpu)")
     add("--kernels", default="auto", choices=("auto", "xla"), help="xla generates none (auto)")
     add("--policy", default="fusion", choices=("fusion", "debug"), help="debug fuses nothing")
+    add("--threads", type=_within(1, 1024), metavar="N", help="for each worker (all cores)")
     for name, summary in (("winograd", "allow Winograd kernels"), ("disk-cache", "reuse compiles")):
         add(
             f"--{name}",
@@ -98,8 +100,9 @@ def run(args: argparse.Namespace) -> int:
     chosen["plugins"] = args.plugin
     chosen["compile_options"] = {
         name: getattr(args, name)
-        for name in ("engine", "kernels", "policy", "winograd", "disk_cache")
+        for name in ("engine", "kernels", "policy", "winograd", "threads", "disk_cache")
     }
+    size_thread_pool(args.threads)
     serve(Config(**{name: value for name, value in chosen.items() if value is not None}), _announce)
     return 0
 

@@ -25,8 +25,8 @@ def compile(
             join the constants that the graph carries, and win over those.
         max_batch: Compile now for every batch from 1 to this, and never again.
         batched: The inputs whose first axis is that batch, if not the likely ones.
-        options: The fields of `Options`: `engine`, `policy`, `kernels`, `winograd`, `cuts`,
-            `place`, `extensions`, `disk_cache` and `cache_bytes`.
+        options: The fields of `Options`: `engine`, `policy`, `kernels`, `winograd`, `threads`,
+            `deterministic`, `cuts`, `place`, `extensions`, `disk_cache` and `cache_bytes`.
     """
     given = {} if constants is None else constants
     if max_batch is not None:

@@ -2,12 +2,16 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Literal
 
 from jaxgraph.compiler.cache.disk import NO_CACHE, DiskCache, user_cache
 from jaxgraph.frontend.plugins import Plugin
 from jaxgraph.frontend.rules import Rule
 from jaxgraph.graph import Graph, GraphError
+from jaxgraph.kernels.machine import core_count
+
+MAX_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,8 @@ class Options:
     policy: Literal["fusion", "debug"] = "fusion"
     kernels: Literal["auto", "xla"] = "auto"
     winograd: bool | Literal["always"] = True
+    threads: int | None = None  # for each generated kernel; None is all that the process may use
+    deterministic: bool = False  # on a GPU, do without algorithms whose sums vary from run to run
     cuts: Collection[int] = ()  # tensors at which a partition must end
     place: Mapping[int, str] = field(default_factory=dict)  # op id -> engine, if not `engine`
     extensions: Sequence[Rule | Plugin] = ()
@@ -31,6 +37,10 @@ class Options:
             if (value := getattr(self, name)) not in allowed:
                 choices = ", ".join(map(repr, allowed))
                 raise GraphError(f"unknown {name} {value!r}", hint=f"choose from {choices}")
+        is_count = isinstance(self.threads, Integral) and 1 <= int(self.threads) <= MAX_THREADS
+        if self.threads is not None and not is_count:
+            hint = f"give a whole number from 1 to {MAX_THREADS}, or leave it out for all cores"
+            raise GraphError(f"threads is {self.threads!r}", hint=hint)
         given = self.extensions
         if not isinstance(given, Sequence) or not all(isinstance(x, Rule | Plugin) for x in given):
             hint = "make them with @jaxgraph.rewrite(pattern) or @jaxgraph.implementation(pattern)"
@@ -41,6 +51,10 @@ class Options:
         """The extensions, each plugin being run and replaced by the rules in it."""
         groups = (x.load() if isinstance(x, Plugin) else [x] for x in self.extensions)
         return [rule for group in groups for rule in group]
+
+    @property
+    def thread_count(self) -> int:
+        return int(self.threads or core_count())
 
     @property
     def disk(self) -> DiskCache:

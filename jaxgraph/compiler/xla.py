@@ -7,13 +7,20 @@ import jax
 
 from jaxgraph.compiler.devices import Device
 
-XLA_OPTIONS: Mapping[str, dict[str, bool | int]] = {
+_OPTIONS: Mapping[str, dict[str, bool | int]] = {
     "cpu": {
         "xla_cpu_enable_fast_min_max": False,  # those swallow NaN
         # At 512 bits, the LLVM of older jaxlibs aborts the process on some transposing loops.
         "xla_cpu_prefer_vector_width": 512 if jax.__version_info__ >= (0, 12) else 256,
     },
 }
+
+
+def xla_options(device: Device, deterministic: bool = False) -> dict[str, bool | int]:
+    options = dict(_OPTIONS.get(device.platform, {}))
+    if deterministic and device.platform == "gpu":
+        options["xla_gpu_exclude_nondeterministic_ops"] = True
+    return options
 
 
 def compile_lowered(

@@ -34,10 +34,17 @@ def environment() -> dict[str, str | int]:
 def own_process() -> None:
     """Set what JAX and glibc read as they start, here or in a child. Not for the library."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave a GPU's memory free
+    os.environ.setdefault("PJRT_NPROC", str(core_count()))  # XLA would ignore a quota
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # it would falsify compile times
     # Or a worker's freed blocks may go back to the system, and fault in again on the next run.
     os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(32 << 20))
     os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(256 << 20))
+
+
+def size_thread_pool(threads: int | None) -> None:
+    """XLA has one pool for the process, which it sizes as it starts. None changes nothing."""
+    if threads:
+        os.environ["PJRT_NPROC"] = str(threads)
 
 
 def available_bytes() -> int:

@@ -46,6 +46,7 @@ class CaseResult:
     host: str = ""
     environment: dict[str, str | int] | None = None  # the host's, if it is a cluster's
     device: str = ""
+    threads: int = 0
     elapsed_ms: float = 0.0
     phases_ms: dict[str, float] = field(default_factory=dict)
 

@@ -5,7 +5,9 @@ from typing import Any
 from jaxgraph.kernels.backend import Backend
 
 
-def backend_for(device: Any, use_kernels: bool = True, winograd: bool | str = True) -> Backend:
+def backend_for(
+    device: Any, use_kernels: bool = True, winograd: bool | str = True, threads: int | None = None
+) -> Backend:
     """Without `use_kernels`, it offers only what XLA's own code needs to be right and fast."""
     if is_gpu(device):
         from jaxgraph.kernels.gpu.backend import GpuBackend
@@ -13,7 +15,7 @@ def backend_for(device: Any, use_kernels: bool = True, winograd: bool | str = Tr
         return GpuBackend(device, use_kernels)
     from jaxgraph.kernels.cpu.backend import CpuBackend
 
-    return CpuBackend(use_kernels, winograd)
+    return CpuBackend(use_kernels, winograd, threads)
 
 
 def is_gpu(device: Any) -> bool:

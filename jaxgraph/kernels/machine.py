@@ -1,8 +1,10 @@
 """The host's cores and data caches."""
 
-import os
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+
+import loky
 
 
 class Caches(NamedTuple):
@@ -16,9 +18,10 @@ class Caches(NamedTuple):
 _TYPICAL = Caches(32 << 10, 512 << 10, 16 << 20)
 
 
+@cache
 def core_count() -> int:
-    """Of those that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Of those that this process may run on, within its container's quota."""
+    return int(loky.cpu_count())
 
 
 def host_caches() -> Caches:

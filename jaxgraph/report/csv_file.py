@@ -17,7 +17,7 @@ COLUMNS = (
     *("case", "status", "variant", "median_ms", "min_ms", "mean_ms", "max_ms", "runs"),
     *("speedup", "speedup_low", "speedup_high", "gflops", "gbytes_per_s", "compile_ms"),
     *("partitions", "kernels", "temp_bytes", "impl", "error", "reason", "repro"),
-    *("host", "device", "cpu", "jaxgraph", "jaxlib", "widened"),
+    *("host", "device", "cpu", "jaxgraph", "jaxlib", "widened", "threads"),
 )
 _FORMULA_STARTS = ("=", "+", "-", "@")
 

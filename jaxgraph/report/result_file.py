@@ -20,7 +20,7 @@ from jaxgraph.report.result_reader import SCHEMA
 _SHARE_FOR_SAVING = 0.5  # of the time that a sweep takes
 _PLAIN_FIELDS = (
     *("reason", "message", "notes", "host", "device", "elapsed_ms", "ops", "wildcards", "flops"),
-    *("input_bytes", "output_bytes", "compared", "mismatches", "widened"),
+    *("input_bytes", "output_bytes", "compared", "mismatches", "widened", "threads"),
 )
 
 

@@ -33,6 +33,9 @@ def read_results(name: str, variant: str = "fused") -> SavedResults:
         for key in ("device", "host"):
             if used := sorted({str(record[key]) for record in cases if record.get(key)}):
                 facts[f"{key} of the cases"] = ", ".join(used)
+        threads = sorted({str(record["threads"]) for record in cases if record.get("threads")})
+        if threads and threads != [facts.get("cores")]:
+            facts["threads of the cases"] = ", ".join(threads)
         if facts.get("host of the cases") == facts.get("host"):
             facts.pop("host of the cases", None)
         return SavedResults(facts, entries)

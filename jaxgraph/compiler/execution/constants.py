@@ -15,7 +15,7 @@ from jaxgraph.compiler.devices import Device, find_device
 from jaxgraph.compiler.execution.host_folding import fold_on_host, host_steps
 from jaxgraph.compiler.planning.plan import Plan
 from jaxgraph.compiler.planning.tracing import needed, trace
-from jaxgraph.compiler.xla import XLA_OPTIONS
+from jaxgraph.compiler.xla import xla_options
 from jaxgraph.graph import Graph, Order, Tensor
 from jaxgraph.graph.mapped_files import release_pages, require_unchanged
 from jaxgraph.kernels.orders import to_logical, to_physical
@@ -125,7 +125,7 @@ class Constants:
             release_pages(given[tensor.id])
         folds, key = {} if folds is None else folds, tuple(t.id for t in wanted)
         if key not in folds:
-            lowered, options = jax.jit(fold).lower(*arrays), XLA_OPTIONS.get(device.platform)
+            lowered, options = jax.jit(fold).lower(*arrays), xla_options(device)
             folds[key] = artefacts.xla_executable(disk, lowered, steps, device, options)
         return list(jax.block_until_ready(folds[key](*arrays)))
 

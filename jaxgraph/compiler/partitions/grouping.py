@@ -41,7 +41,7 @@ def make_partitions(plan: Plan, options: Options) -> tuple[Partition, ...]:
         wanted.update(inputs)
         partitions.append((tuple(steps), tuple(inputs.values()), outputs, plan.orders, place))
     originals: Originals = {}
-    shared = (plan.graph.fpmath, options.disk, originals)
+    shared = (plan.graph.fpmath, options.disk, originals, options.deterministic)
     return tuple(Partition(*fields, *shared) for fields in reversed(partitions))
 
 

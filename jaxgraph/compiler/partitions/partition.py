@@ -19,7 +19,7 @@ from jaxgraph.compiler.cache.disk import NO_CACHE, DiskCache
 from jaxgraph.compiler.devices import Device
 from jaxgraph.compiler.partitions import workspace
 from jaxgraph.compiler.planning.tracing import trace
-from jaxgraph.compiler.xla import XLA_OPTIONS
+from jaxgraph.compiler.xla import xla_options
 from jaxgraph.graph import FpMath, Op, Order, Tensor
 from jaxgraph.kernels.backends import backend_for
 from jaxgraph.kernels.orders import to_logical, to_physical
@@ -44,6 +44,7 @@ class Partition:
     disk: DiskCache = NO_CACHE
     # Shared by the partitions of one executable, so that repeated layers compile once.
     originals: Originals = field(default_factory=dict, repr=False)
+    deterministic: bool = False
     id: int = field(default_factory=_ids.__next__)
     planning_ms: float = 0.0  # its share of generating kernels and folding constants
     compile_ms: float = 0.0  # in XLA
@@ -175,7 +176,7 @@ class Partition:
     ) -> jax.stages.Compiled:
         with x64_if(needs_x64(self.ops)):
             lowered = self.traced(reuse, by_address, spare_bytes).lower()
-        options = XLA_OPTIONS.get(self.device.platform)
+        options = xla_options(self.device, self.deterministic)
         build = partial(
             artefacts.xla_executable, self.disk, lowered, self.steps, self.device, options
         )

@@ -135,7 +135,8 @@ def _select(
     on_constants = {op.id for op in folding.folded} - taken
     ours_alone = not options.extensions and all(traits_of(op).built_in for op in graph.ops)
     for ops in groups.values():
-        backend = backend_for(devices[ops[0].id], options.kernels != "xla", options.winograd)
+        use_kernels = options.kernels != "xla"
+        backend = backend_for(devices[ops[0].id], use_kernels, options.winograd, options.threads)
         known = {**orders, **selection.orders}
         problem = Problem(
             graph, ops, on_constants, known, folding.constants, barriers, is_divided, donors

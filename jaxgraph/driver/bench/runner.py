@@ -118,6 +118,7 @@ class _Evaluation:
             with suppress(GraphError):  # no file can hold an opaque op
                 result.document = serialize.to_dict(graph)
         result.device = find_device(settings.options.engine).device_kind
+        result.threads = settings.options.thread_count
         settings.options.validate(graph)
         require_memory(graph, settings)
 

@@ -96,7 +96,10 @@ class _Point:
         return found or self.subject.error is not None  # no filter hides a broken batch file
 
     def case(self, index: int) -> Case:
-        settings = Settings(options=Options(**self.fields["options"]), **self.fields["settings"])
+        options = Options(**self.fields["options"])
+        if self.fields["settings"].get("mode") == "B":
+            options = replace(options, deterministic=True)
+        settings = Settings(options=options, **self.fields["settings"])
         verdict = self.verdict
         if index < self.fields["none"]["start"]:
             verdict = Verdict(Status.SKIPPED, "Skip-start option hit")

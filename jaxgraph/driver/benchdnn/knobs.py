@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from jaxgraph.compiler import Options
 from jaxgraph.driver import values
 from jaxgraph.driver.benchdnn import graph_knobs
 from jaxgraph.driver.benchdnn.conv import quantities, setup
@@ -91,6 +92,10 @@ def parse_summary(text: str) -> set[str]:
         name = values.choice(entry.removeprefix("no-"), _SUMMARY_BLOCKS)
         blocks = blocks - {name} if entry.startswith("no-") else blocks | {name}
     return blocks
+
+
+def _threads(text: str) -> int | None:
+    return Options(threads=values.count(text) or None).threads
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -208,6 +213,9 @@ KNOBS = (
     _conv("attr-dropout", "P[:SEED[:TAG]]", "none", "dropout", setup.check_dropout,
           "UNIMPLEMENTED unless P is 0"),
     _conv("mb", "N", "problem", "mb", values.count, "the batch size", "0", spot=None),
+    Knob("threads", "N", "options", "threads", _threads, "CPU threads; 0 is all cores", "0"),
+    Knob("attr-deterministic", "BOOL", "options", "deterministic", values.boolean,
+         "on a GPU, the same bits in each run, as under --mode=B", "false"),
     Knob("expected-n-partitions", "N", "settings", "expected_partitions", values.count,
          "fail on any other count; 0 is off", "0"),
     Knob("expected-n-kernels", "N", "settings", "expected_kernels", values.count,
@@ -238,7 +246,7 @@ ALIASES = {"cfg": "dt"}
 LOCAL_FILTER, GLOBAL_FILTER = ("impl", "skip-impl"), ("global-impl", "global-skip-impl")
 # These tune oneDNN's own machinery and cannot change a right result, so they are passed over.
 WITHOUT_EFFECT = {
-    *("allow-enum-tags-only", "attr-acc-mode", "attr-deterministic", "attr-same-pd-check"),
+    *("allow-enum-tags-only", "attr-acc-mode", "attr-same-pd-check"),
     *("attr-scratchpad", "check-ref-impl", "cpu-isa-hints", "ctx-exe", "ctx-init"),
     *("execution-mode", "fast-ref", "fast-ref-gpu", "memory-kind", "mode-modifier"),
     *("num-streams", "stream-kind"),

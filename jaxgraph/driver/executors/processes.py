@@ -1,4 +1,4 @@
-"""Child processes that answer each `(task, case)` with its result. Importing this is quick."""
+"""Child processes that answer each task on a case with its result. Importing this is quick."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
 import psutil
+
+from jaxgraph.driver.environment import size_thread_pool
 
 ChildProcess = tuple[BaseProcess, Connection]
 
@@ -57,9 +59,10 @@ def _serve(module: str, pipe: Connection) -> None:
     import_module(module)
     while True:
         try:
-            task, case = pipe.recv()
+            task, case, threads = pipe.recv()
         except EOFError:
             return
+        size_thread_pool(threads)
         pipe.send((task(case), psutil.Process().memory_info().rss))
 
 

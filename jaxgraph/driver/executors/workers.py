@@ -14,6 +14,7 @@ from jaxgraph.driver.cases import Case
 from jaxgraph.driver.executors.processes import new_child
 from jaxgraph.driver.results import CaseResult
 from jaxgraph.driver.status import Status, Verdict
+from jaxgraph.kernels.machine import core_count
 
 Task = Callable[[Case], CaseResult]  # must pickle
 
@@ -49,12 +50,19 @@ class Workers:
                     continue
                 if case.settings.timed:
                     yield from self._wait(pool, leave=0)
-                next(worker for worker in pool if worker.case is None).start(case)
+                idle = next(worker for worker in pool if worker.case is None)
+                idle.start(case, self._threads(case))
                 yield from self._wait(pool, leave=0 if case.settings.timed else self.jobs - 1)
             yield from self._wait(pool, leave=0)
         finally:
             for worker in pool:
                 worker.stop()
+
+    def _threads(self, case: Case) -> int | None:
+        """Cases that run side by side share the cores. Their kernels stay those of a lone run."""
+        if case.settings.timed or self.jobs == 1:
+            return case.settings.options.threads
+        return case.settings.options.threads or max(1, core_count() // self.jobs)
 
     def _wait(self, pool: list[_Worker], leave: int) -> Generator[CaseResult]:
         """Collect results until at most `leave` workers are busy."""
@@ -78,14 +86,15 @@ class _Worker:
         self._task = task
         self._process: BaseProcess | None = None
         self._first_bytes = 0
+        self._threads: int | None = None
 
-    def start(self, case: Case) -> None:
-        if self._process is None or not self._process.is_alive():
+    def start(self, case: Case, threads: int | None) -> None:
+        if self._process is None or not self._process.is_alive() or threads != self._threads:
             self.stop()
             self._process, self.pipe = new_child()
-        self.case, self.started = case, time.monotonic()
+        self.case, self.started, self._threads = case, time.monotonic(), threads
         try:
-            self.pipe.send((self._task, case))
+            self.pipe.send((self._task, case, threads))
         except ConnectionError:
             return  # it has died, which `collect` reports
 

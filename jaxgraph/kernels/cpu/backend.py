@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
-from functools import partial, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import jax
@@ -73,8 +73,10 @@ _FAMILIES: Mapping[str, Sequence[_Matcher]] = {
 
 
 class CpuBackend:
-    def __init__(self, use_kernels: bool, winograd: bool | str) -> None:
+    def __init__(self, use_kernels: bool, winograd: bool | str, threads: int | None) -> None:
         self._target = host() if use_kernels and ffi_is_known() else None
+        if self._target and threads:
+            self._target = _with_threads(self._target, int(threads))
         self._winograd = winograd
         self._traced: dict[str, Any] = {}
         self._reducing: dict[int, bool] = {}
@@ -134,6 +136,12 @@ class CpuBackend:
             traced=self._traced,
             reducing=self._reducing,
         )
+
+
+@lru_cache(maxsize=16)
+def _with_threads(target: Target, threads: int) -> Target:
+    """One object for each count, since what is remembered of a target goes by its identity."""
+    return target if threads == target.threads else replace(target, threads=threads)
 
 
 def _families(scope: CpuScope, op: Op) -> Sequence[_Matcher]:

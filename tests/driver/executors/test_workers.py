@@ -1,8 +1,10 @@
 import itertools
+from dataclasses import replace
 
 import psutil
 from faulty_tasks import misbehave
 
+from jaxgraph.compiler import Options
 from jaxgraph.driver.cases import Case, Settings
 from jaxgraph.driver.executors import workers
 from jaxgraph.driver.executors.workers import Workers
@@ -38,3 +40,11 @@ def test_checks_share_the_workers_but_timings_run_alone():
     for timed, other in itertools.product(results[2:], results):
         ours, theirs = timed.phases_ms, other.phases_ms
         assert timed is other or ours["end"] <= theirs["start"] or theirs["end"] <= ours["start"]
+
+
+def test_workers_share_the_cores_unless_a_case_names_its_threads(monkeypatch):
+    monkeypatch.setattr(workers, "core_count", lambda: 8)
+    shared, own = cases("pool", "pool")
+    own = replace(own, settings=Settings("C", options=Options(threads=3)))
+    results = sorted(Workers(jobs=4).run(misbehave, [shared, own]), key=lambda x: x.index)
+    assert [result.message for result in results] == ["2", "3"]
