@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from jaxgraph.graph import Graph, Op, Order
 from jaxgraph.kernels.backend import Backend
 from jaxgraph.kernels.candidate import XLA, Candidate, Choice, Declined, Loser
+from jaxgraph.kernels.precedents import Notes, Outcome, Precedents
 from jaxgraph.kernels.scope import Scope
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops import traits_of
@@ -51,10 +53,10 @@ class Selection:
 
 
 def select(backend: Backend, problem: Problem) -> Selection:
-    planner = _Planner(problem)
+    planner = _Planner(backend, problem)
     for op in backend.anchors(planner.scope, problem.ops):
         if planner.scope.is_free(op):
-            planner.choose(op, backend.candidates(planner.new_offer(), op))
+            planner.settle(op)
     return planner.selection
 
 
@@ -73,8 +75,10 @@ def _why_it_lost(loser: Candidate, winner: Candidate) -> str:
 
 
 class _Planner:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, backend: Backend, problem: Problem) -> None:
         graph, orders = problem.graph, problem.orders
+        self._backend, self._precedents = backend, Precedents(graph)
+        self._may_repeat = backend.identity is not None
         self.selection, self._orders = Selection(), dict(orders)
         self._taken: set[int] = set()
         self._delays: dict[int, int] = {}
@@ -96,10 +100,31 @@ class _Planner:
             delays=self._delays,
         )
 
-    def new_offer(self) -> Scope:
+    def settle(self, anchor: Op) -> None:
+        outcome = self._repeated(anchor) or self._matched(anchor)
+        if outcome:
+            self.selection.choices[anchor.id] = outcome.choice
+            self._claim(outcome.candidate, outcome.steps)
+
+    def _repeated(self, anchor: Op) -> Outcome | None:
+        if outcome := self._precedents.repeated(self._new_offer(), anchor):
+            with suppress(Declined):
+                self._require_place(outcome.candidate, outcome.steps)
+                return outcome
+        return None
+
+    def _matched(self, anchor: Op) -> Outcome | None:
+        if not self._may_repeat or not self._precedents.may_recur(anchor):
+            return self._best(self._backend.candidates(self._new_offer(), anchor))
+        notes = Notes(self._new_offer())
+        if outcome := self._best(self._backend.candidates(notes.watched, anchor)):
+            self._precedents.keep(anchor, notes, outcome)
+        return outcome
+
+    def _new_offer(self) -> Scope:
         return replace(self.scope, temporary_ids=itertools.count(self._lowest_id - 1, -1))
 
-    def choose(self, anchor: Op, offered: Iterable[Candidate | Loser]) -> None:
+    def _best(self, offered: Iterable[Candidate | Loser]) -> Outcome | None:
         offered = list(offered)
         losers = [each for each in offered if isinstance(each, Loser)]
         ranked = sorted((each for each in offered if isinstance(each, Candidate)), key=_rank)
@@ -113,9 +138,8 @@ class _Planner:
             losers += [
                 Loser(x.name, _why_it_lost(x, candidate), "outranked") for x in ranked[n + 1 :]
             ]
-            self.selection.choices[anchor.id] = Choice(candidate.name, tuple(losers))
-            self._claim(candidate, steps)
-            return
+            return Outcome(candidate, steps, Choice(candidate.name, tuple(losers)))
+        return None
 
     def _require_place(self, candidate: Candidate, steps: Sequence[Step]) -> None:
         """The steps run in the place of the last op that they cover."""

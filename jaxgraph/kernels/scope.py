@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from jaxgraph.graph import DType, Graph, Op, Order, Tensor, dense_strides
 from jaxgraph.ops import traits_of
 
+REACH = 32  # ops in between, past which another is no neighbour
+
 
 @dataclass(frozen=True)
 class Scope:

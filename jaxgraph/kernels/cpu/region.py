@@ -11,13 +11,13 @@ from jaxgraph.kernels.candidate import Candidate, Declined
 from jaxgraph.kernels.cpu.expr.from_jaxpr import interpret
 from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.scope import CpuScope, rounded_to_8_bits
+from jaxgraph.kernels.scope import REACH
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops import inputs_with_role, traits_of
 
 T = TypeVar("T")
 
 _MAX_FUSED_OPS = 48  # in one kernel: its code, and so its compile time, grows with each
-REACH = 32  # ops in between, past which another is no neighbour
 
 
 class Region:

@@ -16,8 +16,8 @@ from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.expr.reduction import reductions
 from jaxgraph.kernels.cpu.reduce.matrix import Matrix
 from jaxgraph.kernels.cpu.reduce.slabs import Slabs
-from jaxgraph.kernels.cpu.region import REACH
 from jaxgraph.kernels.cpu.scope import CpuScope
+from jaxgraph.kernels.scope import REACH
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops import traits_of
 
