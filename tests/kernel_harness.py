@@ -64,11 +64,12 @@ def target():
     return backend.host()
 
 
-def seeded(count):
+def seeded(count, *targets):
     """Run a test `count` times, each with its own `rng`, target, threads and caches.
 
-    JAXGRAPH_TEST_SCALE multiplies the count.
+    `targets` names some of `TARGETS`, in place of all. JAXGRAPH_TEST_SCALE multiplies the count.
     """
+    targets = targets or tuple(TARGETS)
     seeds = range(count * int(os.environ.get("JAXGRAPH_TEST_SCALE", "1")))
 
     def decorate(test):
@@ -77,7 +78,7 @@ def seeded(count):
         def run(seed):
             machine = random.Random(f"machine{test.__name__}{seed}")
             threads, caches = machine.choice(_THREADS), machine.choice(_CACHES)
-            with planning_for(list(TARGETS)[seed % len(TARGETS)], threads=threads, caches=caches):
+            with planning_for(targets[seed % len(targets)], threads=threads, caches=caches):
                 test(random.Random(f"{test.__name__}{seed}"))
 
         return run

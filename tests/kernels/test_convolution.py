@@ -99,7 +99,7 @@ def test_int8(rng):
     y = finish(
         b, rng, convolve(b, rng, x, kernel, filters, 1, layout, dequantized, **attrs), layout
     )
-    families = ("conv_int8", "1x1_int8") if target().int8 else ("conv", "1x1")
+    families = "conv_int8", "1x1_int8"
     assert_kernel(
         b.build(b.op("Quantize", y, dtype="s8", scales=[0.11])), *families, winograd=False
     )

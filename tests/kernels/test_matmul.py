@@ -10,7 +10,6 @@ from kernel_harness import (
     needs_kernels,
     ragged,
     seeded,
-    target,
 )
 
 from jaxgraph.driver.check import check
@@ -47,12 +46,6 @@ def epilogue(b, rng, y):
 def assert_direct(graph, family):
     dtype = next(op for op in graph.ops if op.kind == "MatMul").inputs[0].dtype
     assert_kernel(graph, in_type(family, dtype), winograd=False)
-
-
-def assert_quantized(graph, dtype="f32"):
-    """Without an instruction for bytes, they become floats. Few rows unpack them in registers."""
-    in_floats = in_type("matmul", dtype), "matmul_int8_weights"
-    assert_kernel(graph, *["matmul_int8"] if target().int8 else in_floats, winograd=False)
 
 
 @seeded(24)
@@ -120,7 +113,7 @@ def test_int8_with_zero_points(rng):
     y = epilogue(b, rng, dequantized([m, k], False, 0) @ dequantized([k, n], is_constant, 1))
     if rng.random() < 0.5:
         y = b.op("Quantize", y, dtype="s8", scales=[0.03], zps=[3])
-    assert_quantized(b.build(y))
+    assert_kernel(b.build(y), "matmul_int8")
 
 
 @seeded(6)
@@ -138,9 +131,7 @@ def test_int8_with_zero_points_that_come_at_run_time(rng):
     )
     graph = b.build(x @ w)
     given = {zero.id: np.int32([rng.choice([5, -300, 70_000, -4_000_000])]) for zero in zeros}
-    assert implementations(graph, winograd=False)[-1].endswith(
-        "_int8" if target().int8 else "_matmul"
-    )
+    assert implementations(graph, winograd=False)[-1].endswith("_int8")
     assert check(graph, inputs=given).passed
 
 
@@ -151,7 +142,7 @@ def test_int8_through_a_cast_to_bf16(rng):
         b.op("Dequantize", codes, scales=[0.003]).astype("bf16")
         for codes in (b.input("x", [m, k], "u8"), b.constant("w", [k, n], "s8"))
     )
-    assert_quantized(b.build(x @ w), "bf16")
+    assert_kernel(b.build(x @ w), "matmul_int8")
 
 
 @needs_kernels

@@ -21,6 +21,8 @@ SIZE = 1024
 # The target that has each instruction, and its operands.
 INSTRUCTIONS = {
     "VPDPBUSD": ("zen5", "words words words"),
+    "VPMADDWD": ("zen3", "words words words"),
+    "VPMADDUBSW": ("zen3", "words words words"),
     "VDPBF16PS": ("zen5", "whole pairs pairs"),
     "ADD_PAIR": ("zen3", "floats floats floats floats floats"),
     "VCVTNEPS2BF16": ("zen5", "special"),

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import TypeVar
 
 from jaxgraph.graph import Op, Shape, Tensor
@@ -69,11 +69,16 @@ class Region:
         worthwhile = self._is_cheap(op) or (alone and not 1 < tensor.size < size)
         if worthwhile and depth + len(self._ops) < _MAX_FUSED_OPS:
             before, size = dict(self._ops), 0 if traits_of(op).embeds else size
+            dequantizes = traits_of(op).converts == "dequantize"
+            stored = op.inputs[:1] if dequantizes and self._has_stored_codes(op) else ()
+
+            def read(operand: Tensor) -> Expr:
+                if operand in stored:
+                    return scope.load(operand)
+                return self.read(operand, weights, size, depth + 1)
+
             try:
-                value = self._elementwise(
-                    op, partial(self.read, weights=weights, size=size, depth=depth + 1)
-                )
-                dequantizes = traits_of(op).converts == "dequantize"
+                value = self._elementwise(op, read)
                 if dequantizes and any(x.op == "choose" for x in value.nodes()):
                     self._ops = dict(before)  # only codes that lie in memory multiply as integers
                     value = self._elementwise(op, scope.load)
@@ -104,7 +109,7 @@ class Region:
         values = {tensor.id: rounded_to_8_bits(value, tensor) for tensor, value in seeds.items()}
         last = next(reversed(list(seeds)))
         endings = [(last, dict(self._ops))] if len(seeds) == 1 else []
-        waiting = self._readers(values)
+        waiting, dequantized = self._readers(values), set[int]()
 
         def read(tensor: Tensor) -> Expr:
             return values.get(tensor.id) or self.read(tensor, size=last.size)
@@ -124,6 +129,11 @@ class Region:
                 break
             for position in self._readers([op.outputs[0].id]):
                 heapq.heappush(waiting, position)
+            traits = traits_of(op)
+            if traits.converts == "dequantize" or (traits.moves and op.inputs[0].id in dequantized):
+                dequantized.add(op.outputs[0].id)
+                if not scope.must_write(op.outputs[0].id):  # codes are smaller, and faster to use
+                    continue
             if not any(self._escapes(i) for i in values if i != op.outputs[0].id):
                 endings.append((op.outputs[0], dict(self._ops)))
         refusal = Declined("its results do not meet in one tensor")
@@ -149,6 +159,22 @@ class Region:
             return traits.cheap
         block = op.outputs[0].size // max(index.size for index in indices)
         return traits.cheap or block >= self.scope.costs.least_chain
+
+    def _has_stored_codes(self, dequantize: Op) -> bool:
+        """Whether they are made for several readers, or by a product that is yet to be planned."""
+        graph, codes = self.scope.graph, dequantize.inputs[0]
+        op = graph.producers.get(codes.id)
+        if op is None or traits_of(op).converts != "quantize" or codes.id in self.scope.constants:
+            return False
+        if len(graph.consumers[dequantize.outputs[0].id]) > 1:
+            return True
+        for _ in range(REACH):
+            if not (op and op.inputs and self.scope.only_reader(op.outputs[0])):
+                return False
+            if traits_of(op).product:
+                return self.scope.is_free(op)
+            op = graph.producers.get(op.inputs[0].id)
+        return False
 
     def _elementwise(self, op: Op, read: Callable[[Tensor], Expr]) -> Expr:
         if len(op.outputs) != 1 or self.scope.reduces(op):

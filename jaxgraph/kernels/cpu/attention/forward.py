@@ -116,7 +116,7 @@ class _AttentionWriter:
             self.negligible = mask.negligible(problem.scores, list(filter(None, [problem.weights])))
         self.batch, task = k.tasks(batches, queries.blocks, cycles=cycles)
         # Later rows see more keys under a causal mask, so they go first and short tasks last.
-        self.queries = queries.pack(k, self.batch, queries.blocks - 1 - task, keep=False)
+        self.queries = queries.pack(k, self.batch, queries.blocks - 1 - task, stale=True)
         # With several tasks to a head, a thread packs its keys and values once and keeps them.
         self.keeps_packed = queries.blocks > 1
 

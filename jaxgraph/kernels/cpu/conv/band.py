@@ -87,7 +87,6 @@ class Band:
     def pack(
         self, k: KernelBuilder, batch: Index, block: Index, stale: IrValue | bool | None = None
     ) -> RowBlock:
-        """Only if `stale`, which by default says that the scratch holds another block."""
         image, window = self.image, self.image.window
         line, lines, column, columns = self.locate(k, block)
         memory = k.scratch(self._microkernel.word, window.kernel[0] * self._rows * self._row_words)

@@ -133,7 +133,7 @@ def _pointwise(scope: CpuScope, link: _Link, width: int) -> Pointwise:
     )
     if panels.nbytes > target.budgets.kept_between_lines:
         raise Declined("the chain's weights do not stay in the cache from line to line")
-    if target.int8 and Affine.of(layer.weights):
+    if Affine.of(layer.weights):
         raise Declined("int8 convolutions are faster apart")
     return Pointwise(layer.op, panels, link.result)
 

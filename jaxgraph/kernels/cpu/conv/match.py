@@ -17,9 +17,10 @@ from jaxgraph.kernels.cpu.elementwise.chain import write_without_sums
 from jaxgraph.kernels.cpu.elementwise.second_pass import Destination
 from jaxgraph.kernels.cpu.expr.affine import Affine
 from jaxgraph.kernels.cpu.expr.nodes import Expr, literal, placeholder
+from jaxgraph.kernels.cpu.gemm.chains import chained_method
 from jaxgraph.kernels.cpu.gemm.epilogue import Epilogue
 from jaxgraph.kernels.cpu.gemm.int8 import IN_FLOATS, int8_correction, int8_operands, int8_sum
-from jaxgraph.kernels.cpu.gemm.lhs import choose_mc
+from jaxgraph.kernels.cpu.gemm.lhs import choose_mc, matrix_lhs
 from jaxgraph.kernels.cpu.gemm.method import FORCED, Method, matrix_method
 from jaxgraph.kernels.cpu.gemm.nest import multiply
 from jaxgraph.kernels.cpu.gemm.paired import paired_method
@@ -59,7 +60,7 @@ def convolution(scope: CpuScope, op: Op) -> Iterator[Candidate]:
         raise Declined("XLA is faster with so few output channels")
     _, result = region.result(layer.seeds(placeholder(shape)), shape)
     in_floats = _ConvolutionForm(microkernel, image, layer, result)
-    if codes and scope.target.int8:
+    if codes:
         yield from _candidates(region, _in_integers(scope.target.int8, in_floats, *codes))
     yield from _candidates(region, in_floats, IN_FLOATS if codes else "")
 
@@ -67,9 +68,7 @@ def convolution(scope: CpuScope, op: Op) -> Iterator[Candidate]:
 def _codes(scope: CpuScope, image: Image, layer: Layer) -> tuple[Affine, Affine] | None:
     """Of the image and the weights, if they can be multiplied as integers."""
     microkernel, depth = scope.target.int8, layer.weights.shape[1] * image.channels
-    if not (
-        microkernel and (codes := int8_operands(microkernel, image.pixels, layer.weights, depth))
-    ):
+    if not (codes := int8_operands(microkernel, image.pixels, layer.weights, depth)):
         return None
     (pixels, weights), limits = codes, np.iinfo(microkernel.lhs.numpy)
     # Padding holds the zero point, which must therefore be a known code.
@@ -184,25 +183,33 @@ def _methods(
     image, layer = part.image, replace(form.layer, weights=part.of_weights(form.layer.weights))
     panels = Panels.for_rows([layer.weights], form.microkernel, scope.target.lanes, image.rows)
     name = ("1x1" if image.is_pointwise else "conv") + form.microkernel.suffix
+    chained = partial(chained_method, scope, layer.op, name, panels, image.rows, form.zero_point)
     if image.is_pointwise and image.pixels.stride(-1) == 1:
         left, rhs = image.as_matrix(), partial(matrix_rhs, scope, layer.op, panels, image.rows)
+        if method := chained(partial(matrix_lhs, scope.target, left, panels)):
+            return method, None
         paired = paired_method(scope, layer.op, left, panels)
         return matrix_method(scope, name, left, panels, rhs), paired and replace(
             paired, name="1x1" + paired.name
         )
     write = partial(_write_on_band, scope, layer.op, image, panels)
-    direct = Method(name, panels.cycles(scope.costs, image.rows), write)
+    plain = Method(name, panels.cycles(scope.costs, image.rows), write)
+    direct = chained(partial(_band, scope, image, panels)) or plain
     return direct, None if form.microkernel.is_integer else winograd_method(scope, image, layer)
 
 
 def _write_on_band(
     scope: CpuScope, op: Op, image: Image, panels: Panels, k: KernelBuilder, epilogue: Epilogue
 ) -> Sequence[Step]:
+    band = _band(scope, image, panels)
+    rhs = Packed(scope, op, panels, band.runs)
+    multiply(k, band, rhs, epilogue)
+    return rhs.packing
+
+
+def _band(scope: CpuScope, image: Image, panels: Panels) -> Band:
     pixels_per_row = image.window.kernel[0] * math.prod(image.window.strides[1:])
     mc = choose_mc(scope.target, panels, image.rows, 4 * panels.tap_steps * pixels_per_row)
     if image.window.dilations[1] > max(1, mc / image.positions[2]):
         image = image.upright()
-    band = Band(image.flattened(), panels.microkernel, mc, panels.tile.mr)
-    rhs = Packed(scope, op, panels, band.runs)
-    multiply(k, band, rhs, epilogue)
-    return rhs.packing
+    return Band(image.flattened(), panels.microkernel, mc, panels.tile.mr)

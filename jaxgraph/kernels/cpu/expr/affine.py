@@ -28,7 +28,11 @@ class Affine:
             centred = centred.args[0]
         codes, zero = centred.args if centred.op == "sub" else (centred, literal(0, "int", x.shape))
         codes, zero = (y.args[0] if y.op == "to_float" else y for y in (codes, zero))
-        if codes.op != "load" or codes.exact_type not in _CODES or scale.kind != "float":
+        if (
+            codes.op not in ("load", "to_int")
+            or codes.exact_type not in _CODES
+            or scale.kind != "float"
+        ):
             return None
         if (known := zero.numbers) is None:
             if zero.kind == "float":

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from jaxgraph.graph import DType, Shape
@@ -30,7 +31,7 @@ _DTYPES = {dtype.numpy: dtype for dtype in (*FILE_TYPES, DType.u32) if dtype != 
 _IDENTITIES = {"copy", "copy_p", "stop_gradient", "optimization_barrier"}
 # These functions are written around XLA's rewrites, which generated code does not have.
 _PLAIN_FORMS: Mapping[str, Callable[..., Expr]] = {
-    numerics.exact_quotient.__name__: lambda a, b: a.apply("div", b),
+    numerics.exact_quotient.__name__: lambda a, b: a if _is_number(b, 1) else a.apply("div", b),
     numerics.rounded_operand.__name__: lambda x: x if x.op == "load" else x.apply("unfused"),
 }
 
@@ -78,8 +79,27 @@ def converted(x: Expr, dtype: DType) -> Expr:
     if kind == "bool":
         return x if x.kind == "bool" else _elementwise("to_bool", [x], kind)
     if x.kind == "float" or (x.kind != "bool" and dtype not in (DType.s32, x.exact_type)):
-        return _elementwise("to_int", [x], kind, dtype)
+        return _elementwise("to_int", [_unclipped(x, dtype)], kind, dtype)
     return x if x.kind == "int" else _elementwise("retype", [x], kind)
+
+
+def _unclipped(x: Expr, dtype: DType) -> Expr:
+    """Without bounds that a conversion to an integer type applies anyway."""
+    limits = ml_dtypes.iinfo(dtype.numpy)
+    for op, bound in (("at_most", limits.max), ("at_least", limits.min)):
+        x = x.args[0] if x.op == op and _is_number(x.args[1], bound) else x
+    return x
+
+
+def _is_number(x: Expr, number: float) -> bool:
+    return x.op == "literal" and x.number == number
+
+
+def _is_whole(x: Expr) -> bool:
+    """Whether rounding would change nothing, as after ONNX has added its zero point."""
+    if x.op == "add":
+        return all(y.op != "add" and _is_whole(y) for y in x.args)
+    return x.op in ("round_even", "to_float") or (x.op == "literal" and x.number % 1 == 0)
 
 
 def _kind(dtype: np.dtype[Any]) -> Kind:
@@ -144,7 +164,7 @@ def _apply(name: str, args: Sequence[Expr], params: Mapping[str, Any], result: A
             return window_at(x, starts, shape, shape)
         case "round":
             rounding = "round_even" if params["rounding_method"] else "round_away"
-            return _elementwise(rounding, [x], kind)
+            return x if _is_whole(x) else _elementwise(rounding, [x], kind)
         case "integer_pow":
             return _wrapped(_power(x, params["y"]), result)
         case "clamp":

@@ -152,7 +152,7 @@ class Expr:
             return types.pop()
         if self.op == "displaced":
             return self.args[0].exact_type
-        is_rounded = self.op == "round_to"
+        is_rounded = self.op in ("round_to", "to_int")
         return self.payload if is_rounded and isinstance(self.payload, DType) else DType.f32
 
     @property

@@ -35,7 +35,10 @@ def _saturated(x: IrValue, dtype: DType) -> IrValue:
     """A float as an integer, as XLA converts it: towards zero, clipped, and NaN as 0."""
     k, info = x.k, ml_dtypes.iinfo(dtype.numpy)
     top = min(info.max, 2**31 - 128)  # the largest s32 that is an f32
-    clipped = fn.at_most(fn.at_least(k.select(x.equals(x), x, 0.0), info.min), top)
+    if info.min:
+        clipped = fn.at_most(fn.at_least(k.select(x.equals(x), x, 0.0), info.min), top)
+    else:
+        clipped = fn.at_most(k.select(x > 0.0, x, 0.0), top)
     whole = clipped.cast("fptosi", "i32")
     return whole if top == info.max else k.select(x > top, info.max, whole)
 

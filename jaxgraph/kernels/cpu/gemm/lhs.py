@@ -14,7 +14,7 @@ from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.loops import extent, odd_lines
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
-from jaxgraph.kernels.cpu.vector.ir import Index
+from jaxgraph.kernels.cpu.vector.ir import Index, IrValue
 from jaxgraph.kernels.cpu.vector.pointer import Pointer
 
 
@@ -56,7 +56,10 @@ class Lhs(Protocol):
     blocks: int
     mc: int
 
-    def pack(self, k: KernelBuilder, batch: Index, block: Index) -> RowBlock: ...
+    def pack(
+        self, k: KernelBuilder, batch: Index, block: Index, stale: IrValue | bool | None = None
+    ) -> RowBlock:
+        """Only if `stale`, which by default says that the scratch holds another block."""
 
 
 class Matrix:
@@ -75,12 +78,13 @@ class Matrix:
             and depth % self.microkernel.per_word == 0
         )
 
-    def pack(self, k: KernelBuilder, batch: Index, block: Index, keep: bool = True) -> RowBlock:
-        """With `keep`, a thread packs nothing that its last task has left in its scratch."""
+    def pack(
+        self, k: KernelBuilder, batch: Index, block: Index, stale: IrValue | bool | None = None
+    ) -> RowBlock:
         if self.lies_as_words:
             return self.in_place(k, batch, block)
         rows, stride = self.in_scratch(k, block, self.runs.steps)
-        with k.when(k.is_stale(batch * self.blocks + block) if keep else True):
+        with k.when(k.is_stale(batch * self.blocks + block) if stale is None else stale):
             self.fill(k, batch, rows, stride)
         return rows
 
@@ -106,6 +110,10 @@ class Matrix:
     def _span(self, k: KernelBuilder, block: Index) -> tuple[Index, Index]:
         first = block * self.mc
         return first, extent(k, first, self.mc, self.expr.shape[1])
+
+
+def matrix_lhs(target: Target, left: Expr, panels: Panels) -> Matrix:
+    return Matrix(left, panels, choose_mc(target, panels, left.shape[1], 4 * panels.steps))
 
 
 def choose_mc(target: Target, panels: Panels, rows: int, row_bytes: float) -> int:

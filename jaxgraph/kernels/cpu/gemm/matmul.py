@@ -13,9 +13,11 @@ from jaxgraph.kernels.cpu.elementwise.chain import Chain
 from jaxgraph.kernels.cpu.elementwise.second_pass import sum_of_splits
 from jaxgraph.kernels.cpu.expr.affine import Affine
 from jaxgraph.kernels.cpu.expr.nodes import VALUE, Expr, placeholder
+from jaxgraph.kernels.cpu.gemm.chains import chained_method
 from jaxgraph.kernels.cpu.gemm.compressed import Compressed, compressed_panels, group_size
 from jaxgraph.kernels.cpu.gemm.epilogue import Epilogue
 from jaxgraph.kernels.cpu.gemm.int8 import IN_FLOATS, int8_correction, int8_operands, int8_sum
+from jaxgraph.kernels.cpu.gemm.lhs import matrix_lhs
 from jaxgraph.kernels.cpu.gemm.method import FORCED, Method, matrix_method
 from jaxgraph.kernels.cpu.gemm.paired import paired_method
 from jaxgraph.kernels.cpu.gemm.panels import Panels
@@ -60,6 +62,7 @@ class _ProductForm:
     products: Sequence[Product]  # with one left operand
     epilogue: Epilogue
     second_pass: Chain | None = None  # adds up the parts of a split depth
+    zero_point: Expr | None = None  # of a left operand of integers
 
 
 def _products(scope: CpuScope, ops: Sequence[Op]) -> Iterator[Candidate]:
@@ -99,9 +102,9 @@ def _is_a_few_terms(product: Product) -> bool:
 
 def _in_integers(scope: CpuScope, product: Product, result: Expr) -> _ProductForm | None:
     microkernel, shape, depth = scope.target.int8, product.shape, product.left.shape[-1]
-    codes = microkernel and int8_operands(microkernel, product.left, product.right, depth)
+    codes = int8_operands(microkernel, product.left, product.right, depth)
     repays_packing = shape[1] > scope.costs.few_rows // 2 or scope.is_constant(product.right)
-    if not (microkernel and codes and repays_packing and all(x.uniform_along(-1) for x in codes)):
+    if not (codes and repays_packing and all(x.uniform_along(-1) for x in codes)):
         return None
     left, right = codes
 
@@ -113,9 +116,8 @@ def _in_integers(scope: CpuScope, product: Product, result: Expr) -> _ProductFor
 
     scaled = result.filled(int8_sum(by_row(left.scale).apply("mul", by_column(right.scale))))
     correction = int8_correction(microkernel, by_row(left.zero), by_column(right.zero), depth)
-    return _ProductForm(
-        microkernel, [Product(left.codes, right.codes)], Epilogue(scaled, correction)
-    )
+    products, epilogue = [Product(left.codes, right.codes)], Epilogue(scaled, correction)
+    return _ProductForm(microkernel, products, epilogue, zero_point=left.zero)
 
 
 def _filling_lanes(scope: CpuScope, form: _ProductForm) -> _ProductForm:
@@ -183,8 +185,10 @@ def _candidates(region: Region, form: _ProductForm, drawback: str = "") -> Itera
     if paired := paired_method(scope, op, left, panels):
         yield candidate(paired, drawback)
         drawback = drawback or (FORCED if scope.winograd == "always" else "")
-    rhs = partial(matrix_rhs, scope, op, panels, rows)
-    yield candidate(matrix_method(scope, form.microkernel.suffix, left, panels, rhs), drawback)
+    name, rhs = form.microkernel.suffix, partial(matrix_rhs, scope, op, panels, rows)
+    lhs = partial(matrix_lhs, target, left, panels)
+    chained = chained_method(scope, op, name, panels, rows, form.zero_point, lhs)
+    yield candidate(chained or matrix_method(scope, name, left, panels, rhs), drawback)
 
 
 def _on_compressed(scope: CpuScope, op: Op, left: Expr, panels: Panels) -> Method:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.gemm.epilogue import Epilogue
-from jaxgraph.kernels.cpu.gemm.lhs import Matrix, choose_mc
+from jaxgraph.kernels.cpu.gemm.lhs import matrix_lhs
 from jaxgraph.kernels.cpu.gemm.nest import multiply
 from jaxgraph.kernels.cpu.gemm.panels import Panels
 from jaxgraph.kernels.cpu.gemm.rhs import Rhs
@@ -34,8 +34,7 @@ def matrix_method(
 
     def write(k: KernelBuilder, epilogue: Epilogue) -> Sequence[Step]:
         rhs = make_rhs()
-        mc = choose_mc(scope.target, rhs.panels, rows, 4 * panels.steps)
-        multiply(k, Matrix(left, rhs.panels, mc), rhs, epilogue)
+        multiply(k, matrix_lhs(scope.target, left, rhs.panels), rhs, epilogue)
         return rhs.packing
 
     return Method(name, panels.cycles(scope.costs, rows), write)

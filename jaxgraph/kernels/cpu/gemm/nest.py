@@ -61,7 +61,8 @@ class _Nest:
         if is_small and rhs.blocks == 1 and not self.is_transposed:
             accumulate = rhs.prepare(k, self.batch, 0, 0)
             for strip, panel, tile in self._tiles(self.own_groups):
-                self._work_on(tile, strip, Position(self.batch, panel, 0, 0, 1), accumulate, 0)
+                at = Position(self.batch, panel, 0, strip.first // panels.tile.mr, 1)
+                self._work_on(tile, strip, at, accumulate, 0)
             return
         for group in self.own_groups():
             first_panel = group * rhs.group

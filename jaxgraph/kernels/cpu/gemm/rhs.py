@@ -48,7 +48,9 @@ class Rhs(Protocol):
         """Get one block ready, for the group that starts at `panel`."""
 
 
-def choose_kc(target: Target, panels: Panels, runs: Runs) -> tuple[int, int]:
+def choose_kc(
+    target: Target, panels: Panels, runs: Runs, multiple: int = _KC_MULTIPLE
+) -> tuple[int, int]:
     """A block's runs and the steps of each: some whole runs, or else a part of the only one."""
     panel_bytes = panels.steps * panels.nr * panels.dtype.bits // 8
     blocks = ceil_div(panel_bytes, target.budgets.rhs_block)
@@ -56,7 +58,7 @@ def choose_kc(target: Target, panels: Panels, runs: Runs) -> tuple[int, int]:
         blocks = max(blocks, ceil_div(panels.steps, run_length(panels.steps)))
     if runs.count > 1:
         return ceil_div(runs.count, blocks), runs.steps
-    return 1, round_up(ceil_div(runs.steps, blocks), _KC_MULTIPLE)
+    return 1, round_up(ceil_div(runs.steps, blocks), multiple)
 
 
 class Packed:
@@ -64,11 +66,18 @@ class Packed:
 
     group = 1
 
-    def __init__(self, scope: CpuScope, anchor: Op, panels: Panels, runs: Runs) -> None:
+    def __init__(
+        self,
+        scope: CpuScope,
+        anchor: Op,
+        panels: Panels,
+        runs: Runs,
+        kc_multiple: int = _KC_MULTIPLE,
+    ) -> None:
         self.panels, self._runs = panels, runs
         step, self._tensor = panels.pack(scope, anchor)
         self.packing: Sequence[Step] = [step]
-        self._block_runs, self._kc = choose_kc(scope.target, panels, runs)
+        self._block_runs, self._kc = choose_kc(scope.target, panels, runs, kc_multiple)
         self.block_terms = self._block_runs * self._kc
         self.blocks = ceil_div(runs.count, self._block_runs) * ceil_div(runs.steps, self._kc)
 
@@ -93,6 +102,9 @@ class Packed:
         block_steps = self._block_runs * min(self._kc, runs.steps)
         block = self.panel(k, at.batch, at.panel) + (first_run * runs.steps + first_step) * nr
         following, step_bytes = block + block_steps * nr, nr * self.panels.dtype.bits // 8
+        if self.blocks == 1 and self.panels.microkernel.chains:  # their tails are long
+            following = block + self.panels.size
+            step_bytes = ceil_div(4 * self.panels.size, block_steps)
         shared = Prefetch.shared(following, block_steps, step_bytes, at.strip, at.strips)
         streams = self._tensor.nbytes > k.target.budgets.resident and at.strips > 1
         for run in k.range(extent(k, first_run, self._block_runs, runs.count)):

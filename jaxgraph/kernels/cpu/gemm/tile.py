@@ -88,9 +88,10 @@ class Tile:
         panel: Pointer,
         ahead: Prefetch | None = None,
         stride: int = 1,
+        even: bool = False,
     ) -> None:
         """Add the products of `rows`, with words `stride` apart, and a [step][column] panel."""
-        unroll = 1
+        unroll = 1 + even  # which promises that `steps` is
         if isinstance(steps, int) and steps:
             unroll = steps if steps * self.shape.vectors <= _UNROLLED_VECTORS else 2 - steps % 2
         for first in self.k.range(0, steps, unroll):

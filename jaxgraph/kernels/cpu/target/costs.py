@@ -8,7 +8,8 @@ class Costs:
     """For one family of CPUs. Times are in cycles of one core."""
 
     # The core, for each cycle.
-    multiplies: int  # of whole vectors, each with its addition
+    multiplies: float  # of whole vectors, each with its addition
+    two_step_multiplies: float  # of integers, where the addition is an instruction of its own
     loads: int
     l2_bytes: int
     memory_bytes: int
@@ -42,6 +43,7 @@ class Costs:
     streamed_mc: tuple[int, int]  # the fewest and most against larger ones
     variable_kc: tuple[int, int]  # the fewest and most steps in a block of weights that change
     few_rows: int  # up to here, reading weights costs more than unpacking them for each tile
+    chain_rows: int  # from here, bytes repay the measuring that lets them add up in 16 bits
     many_rows: int  # past this, several blocks of rows would each pack the same weights
     split_k_depth: int  # that repays a second kernel
     split_k_sums: int  # for each thread, under which there are too few to share
@@ -80,6 +82,7 @@ class Costs:
 
 ZEN5 = Costs(
     multiplies=2,
+    two_step_multiplies=1.6,
     loads=2,
     l2_bytes=32,
     memory_bytes=7,
@@ -107,6 +110,7 @@ ZEN5 = Costs(
     streamed_mc=(128, 200),
     variable_kc=(32, 256),
     few_rows=8,
+    chain_rows=3,
     many_rows=400,
     split_k_depth=8192,
     split_k_sums=512,

@@ -46,8 +46,9 @@ class Target:
         return next((x for x in self.microkernels if x.lhs is DType.bf16), None)
 
     @property
-    def int8(self) -> MicroKernel | None:
-        return next((x for x in self.microkernels if x.is_integer), None)
+    def int8(self) -> MicroKernel:
+        """Every target has this one too."""
+        return next(x for x in self.microkernels if x.is_integer)
 
     @property
     def paired(self) -> MicroKernel | None:

@@ -20,6 +20,15 @@ class TileShape:
 
 
 @dataclass(frozen=True)
+class ByteChains:
+    """The two steps in which a CPU with no dot product of bytes makes one. Both add to a sum."""
+
+    # To each half of a word, wrapping: its two products of u8 and s8, whose sum saturates.
+    add_bytes: Callable[[IrValue, IrValue, IrValue], IrValue]
+    add_halves: Callable[[IrValue, IrValue, IrValue], IrValue]  # to a word, its two products of s16
+
+
+@dataclass(frozen=True)
 class MicroKernel:
     """Adds to each lane of a sum the products of the elements in two 32-bit words."""
 
@@ -32,6 +41,7 @@ class MicroKernel:
     cycles: Callable[[TileShape], float]  # of one step
     # Winograd's inner product: adds (a₀ + b₁)(a₁ + b₀), from the sum, a₀, a₁, b₀ and b₁.
     add_pair: Callable[..., IrValue] | None = None
+    chains: ByteChains | None = None  # twice as fast as `multiply_add`, where the operands allow
 
     @property
     def is_integer(self) -> bool:

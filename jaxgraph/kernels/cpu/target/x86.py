@@ -6,14 +6,15 @@ To add a micro-kernel, write its `Instruction` here and list it in `_microkernel
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 
 from jaxgraph.graph import DType
 from jaxgraph.kernels.cpu.target.costs import UNMEASURED, ZEN3, ZEN5, Costs
 from jaxgraph.kernels.cpu.target.description import Target
-from jaxgraph.kernels.cpu.target.microkernel import MicroKernel, TileShape
+from jaxgraph.kernels.cpu.target.microkernel import ByteChains, MicroKernel, TileShape
 from jaxgraph.kernels.cpu.vector import math as fn
+from jaxgraph.kernels.cpu.vector import narrow
 from jaxgraph.kernels.cpu.vector.conversions import nearest_bf16
 from jaxgraph.kernels.cpu.vector.ir import Instruction, IrFunction, IrValue, VectorUnit
 from jaxgraph.kernels.cpu.vector.pointer import Pointer, masked_load, masked_store
@@ -79,6 +80,13 @@ def _microkernels(
     f32 = MicroKernel("", DType.f32, DType.f32, 1, _add_product, shapes, cycles)
     if ("avx512vnni" if unit.lanes == 16 else "avxvnni") in features:
         yield MicroKernel("int8", DType.u8, DType.s8, 4, VPDPBUSD, shapes, cycles)
+    else:  # each product passes through a register on its way to a sum
+        fitting = [x for x in shapes if x.mr * x.vectors + min(astuple(x)) + 2 <= unit.registers]
+        apart = partial(
+            _step_cycles, replace(costs, multiplies=costs.two_step_multiplies), unit.lanes
+        )
+        chains = ByteChains(VPMADDUBSW, VPMADDWD)
+        yield MicroKernel("int8", DType.u8, DType.s8, 4, _add_bytes, fitting, apart, chains=chains)
     if unit.to_bf16:
         yield MicroKernel("bf16", DType.bf16, DType.bf16, 2, VDPBF16PS, shapes, cycles)
     yield replace(
@@ -130,6 +138,38 @@ def _vpdpbusd_twin(total: IrValue, left: IrValue, right: IrValue) -> IrValue:
     for shift in range(0, 32, 8):
         total += (left >> shift & 0xFF) * (right << 24 - shift).binary("ashr", 24)
     return total
+
+
+def _add_bytes(total: IrValue, left: IrValue, right: IrValue) -> IrValue:
+    """The same as `vpdpbusd`, on bytes that are widened first."""
+    for pick in range(2):
+        total = VPMADDWD(
+            total, narrow.widened(left, pick, False), narrow.widened(right, pick, True)
+        )
+    return total
+
+
+def _multiply_then_add(multiply: str, add: str, total: IrValue, *operands: IrValue) -> IrValue:
+    """In assembly, since LLVM would hoist the products until they spill the sums."""
+    k, both = total.k, f"{{{total.type}, {total.type}}}"
+    text, arguments = f"{multiply} $4, $3, $1; {add} $1, $0, $0", ", ".join(map(str, operands))
+    call = f'call {both} asm sideeffect "{text}", "=v,=&v,0,v,v"({total}, {arguments})'
+    return k.emit(total.type, f"extractvalue {k.emit(both, call)}, 0")
+
+
+def _vpmaddwd_twin(total: IrValue, left: IrValue, right: IrValue) -> IrValue:
+    for shift in (16, 0):
+        total += (left << shift).binary("ashr", 16) * (right << shift).binary("ashr", 16)
+    return total
+
+
+def _vpmaddubsw_twin(total: IrValue, left: IrValue, right: IrValue) -> IrValue:
+    low, high = (
+        narrow.halves(narrow.widened(left, n, False))
+        * narrow.halves(narrow.widened(right, n, True))
+        for n in range(2)
+    )
+    return (narrow.halves(total) + total.k.intrinsic("sadd.sat", low, high)).bitcast(total.type)
 
 
 def _vdpbf16ps(total: IrValue, left: IrValue, right: IrValue) -> IrValue:
@@ -219,6 +259,8 @@ def _vcvttps2dq_twin(x: IrValue) -> IrValue:
 
 
 VPDPBUSD = Instruction(_vpdpbusd, _vpdpbusd_twin)
+VPMADDWD = Instruction(partial(_multiply_then_add, "vpmaddwd", "vpaddd"), _vpmaddwd_twin)
+VPMADDUBSW = Instruction(partial(_multiply_then_add, "vpmaddubsw", "vpaddw"), _vpmaddubsw_twin)
 VDPBF16PS = Instruction(_vdpbf16ps, _vdpbf16ps_twin)
 ADD_PAIR = Instruction(_add_pair, _add_pair_twin)
 VCVTNEPS2BF16 = Instruction(_vcvtneps2bf16, nearest_bf16)

@@ -10,7 +10,7 @@ def transposed(k: IrFunction, vectors: Sequence[IrValue]) -> list[IrValue]:
     rows, size = list(vectors), 1
     while size < k.lanes:
         for n in (n for n in range(k.lanes) if not n & size):
-            rows[n], rows[n + size] = _swap_blocks(k, rows[n], rows[n + size], size)
+            rows[n], rows[n + size] = swap_blocks(k, rows[n], rows[n + size], size)
         size *= 2
     return rows
 
@@ -33,11 +33,11 @@ def lane_totals(
     size = 1
     while size < k.lanes:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors, size = [combine(*_swap_blocks(k, *pair, size)) for pair in pairs], size * 2
+        vectors, size = [combine(*swap_blocks(k, *pair, size)) for pair in pairs], size * 2
     return vectors[0]
 
 
-def _swap_blocks(
+def swap_blocks(
     k: IrFunction, upper: IrValue, lower: IrValue, size: int
 ) -> tuple[IrValue, IrValue]:
     picks = [lane + (k.lanes - size) * bool(lane & size) for lane in range(k.lanes)]
