@@ -9,6 +9,7 @@ from jaxgraph.graph.errors import blame
 from jaxgraph.graph.logarithms import with_direct_logarithms
 from jaxgraph.passes.attention import recompute_scores
 from jaxgraph.passes.context import Context
+from jaxgraph.passes.narrowing import narrow_to_slices
 from jaxgraph.passes.ordering import update_early
 from jaxgraph.passes.raising.activations import gate_by_relu, raise_gelu
 from jaxgraph.passes.raising.alignment import align_softmax
@@ -36,6 +37,7 @@ BUILT_IN: tuple[Pass, ...] = (
     raise_gelu,
     raise_rotary,
     gate_by_relu,
+    narrow_to_slices,
     share_repeats,
     update_early,
     recompute_scores,  # last, since it puts the ops of one kernel side by side
