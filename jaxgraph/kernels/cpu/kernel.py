@@ -305,11 +305,12 @@ class KernelBuilder(IrFunction):
         if len(self._body) > _MAX_INSTRUCTIONS:
             raise Declined("its code would take too long to compile")
         tasks = self._task_count
-        threads = max(
-            1, min(self.target.threads, tasks, int(self._cycles / self.target.costs.thread_work))
+        threads = (
+            max(1, min(self.target.threads, tasks, int(self._cycles / work)))
+            for work in (self.target.costs.waiting_thread_work, self.target.costs.thread_work)
         )
         text = module([self], "\n".join(self._globals))
-        code = Code.of(text, self.target, tasks, self._scratch_bytes, threads)
+        code = Code.of(text, self.target, tasks, self._scratch_bytes, *threads)
         outputs, inputs = self._outputs, tuple(self._slots[len(self._outputs) :])
         reads, writes = ([self._scope.order(t) for t in side] for side in (inputs, outputs))
         aliases = {

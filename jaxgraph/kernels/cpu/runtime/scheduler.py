@@ -1,8 +1,12 @@
 """The one XLA FFI handler: find a kernel by its key, and spread its tasks over XLA's threads.
 
 Each worker starts on its own share of the tasks, so that neighbours meet in one cache, and then
-takes from the others' shares. Positions count 8-byte words, as in XLA's `ffi/api/c_api.h`.
+takes from the others' shares. It then waits a little in a seat, where the next launch finds it
+without waking a thread. Positions count 8-byte words, as in XLA's `ffi/api/c_api.h`.
 """
+
+import sys
+from collections.abc import Iterator
 
 from jaxgraph.kernels.cpu.vector.ir import Index, IrFunction, IrValue, Variable, VectorUnit, module
 
@@ -10,12 +14,13 @@ FFI_VERSION = (0, 3)
 TABLE_SLOTS = 1 << 16
 KEPT_SCRATCH = 64 << 20  # a thread frees more than this after each launch
 # A kernel's entry in the table.
-KEY, TASK_FUNCTION, TASKS, SCRATCH_BYTES, THREADS, ENTRY_WORDS = range(6)
+# Of its THREADS, all that are beyond WOKEN_THREADS are taken only if they are waiting already.
+KEY, TASK_FUNCTION, TASKS, SCRATCH_BYTES, THREADS, WOKEN_THREADS, ENTRY_WORDS = range(7)
 
 _EXTENSION, _API, _CONTEXT, _ARGUMENTS, _RESULTS, _ATTRIBUTES = 1, 2, 3, 7, 12, 20  # a call frame
 _CREATE_ERROR, _SCHEDULE, _POOL_SIZE, _DESTROY_ERROR = 6, 17, 18, 8  # the API's functions
 # A job opens with a copy of the entry. Words that workers contend for have a cache line each.
-_BUFFERS, _REFERENCES, _JOINED, _DONE, _SHARES, _LINE = 6, 8, 9, 16, 24, 8
+_BUFFERS, _CALLERS_CORE, _REFERENCES, _JOINED, _DONE, _SHARES, _LINE = 6, 7, 8, 9, 16, 24, 8
 _U16 = 7  # no tensor has this type, so such an argument holds the address of one
 # By XLA's number for a type: its bits, and a byte that makes NaN, True or a conspicuous integer.
 _POISONS = {
@@ -32,6 +37,10 @@ _HUGE_PAGE, _MADV_HUGEPAGE, _MADV_FREE = 2 << 20, 14, 8
 # The attribute of a launch that uses an arena. An entry for each buffer follows these words.
 _ATTRIBUTE_COUNT, _ARENA_BYTES, _IS_FIRST, _IS_LAST, _PLACES = 17, 0, 1, 2, 3
 _IDLE_ARENAS = 64  # at most: one for each call that has run beside others
+# A seat has a cache line, and holds one of these or else the job that its worker is to join.
+_SEATS, _EMPTY, _WAITING = 256, 0, 1
+_IS_LINUX, _MASK_WORDS = sys.platform == "linux", 16
+_PATIENCE = 150_000  # cycles that a worker waits, which is a few times what waking it takes
 _MESSAGE = "jaxgraph: a generated kernel is not loaded, or has no memory to work in"
 
 
@@ -56,6 +65,7 @@ def scheduler_module(unit: VectorUnit) -> str:
         "@kernels = internal global ptr null\n"
         "@poisoning = internal global ptr null\n"
         f"@arenas = internal global [{_IDLE_ARENAS} x ptr] zeroinitializer\n"
+        f"@seats = internal global [{_SEATS * _LINE} x i64] zeroinitializer, align {8 * _LINE}\n"
         f'@message = private constant [{len(_MESSAGE) + 1} x i8] c"{_MESSAGE}\\00"'
     )
     return module([part(unit) for part in parts], preamble)
@@ -78,6 +88,17 @@ def _set(base: IrValue, word: Index, value: Index) -> None:
 
 def _add(base: IrValue, word: Index, amount: Index) -> IrValue:
     return base.k.emit("i64", f"atomicrmw add {_at(base, word)}, {base.k.lift(amount)} acq_rel")
+
+
+def _watch(base: IrValue, word: Index) -> IrValue:
+    return base.k.emit("i64", f"load atomic i64, {_at(base, word)} acquire, align 8")
+
+
+def _replace(word: IrValue, old: Index, new: Index) -> IrValue:
+    """Whether the word held `old`, and so has changed."""
+    k = word.k
+    pair = k.emit("{i64, i1}", f"cmpxchg {word}, {k.lift(old)}, {k.lift(new)} acq_rel acquire")
+    return k.emit("i1", f"extractvalue {pair}, 1")
 
 
 def _call_api(frame: IrValue, function: int, *fields: Index) -> IrValue:
@@ -176,7 +197,8 @@ def _shed_scratch(job: IrValue, scratch: IrValue) -> None:
 
 
 def _drain(unit: VectorUnit) -> IrFunction:
-    k = IrFunction(unit, "drain", ["ptr", "ptr"])
+    """Run tasks until none is left, and give their number."""
+    k = IrFunction(unit, "drain", ["ptr", "ptr"], "i64")
     job, scratch = k.parameters
     threads, tasks, me = _get(job, THREADS), _get(job, TASKS), _add(job, _JOINED, 1)
     done = Variable(k.lift(0))
@@ -190,8 +212,8 @@ def _drain(unit: VectorUnit) -> IrFunction:
             k.call("void", function, buffers, scratch, task)
             done.value += 1
     unit.store_fence(k)
-    _add(job, _DONE, done.value)
     _shed_scratch(job, scratch)
+    k.leave(done.value)
     return k
 
 
@@ -205,12 +227,74 @@ def _release(unit: VectorUnit) -> IrFunction:
 def _worker(unit: VectorUnit) -> IrFunction:
     """It may start after the call has returned: it then finds no task, and drops the job."""
     k = IrFunction(unit, "worker", ["ptr"])
-    (job,) = k.parameters
-    scratch = k.call("ptr", "scratch", _get(job, SCRATCH_BYTES))
-    with k.when(scratch.differs(0)):
-        k.call("void", "drain", job, scratch)
-    k.call("void", "release", job)
+    current = Variable(k.parameters[0])
+    for loop in k.forever():
+        job, done = current.value, Variable(k.lift(0))
+        _leave_core(_get(job, _CALLERS_CORE))
+        scratch = k.call("ptr", "scratch", _get(job, SCRATCH_BYTES))
+        with k.when(scratch.differs(0)):
+            done.value = k.call("i64", "drain", job, scratch)
+        seat = _take_seat(_get(job, THREADS) - 1)  # before the next launch can come to look
+        _add(job, _DONE, done.value)
+        k.call("void", "release", job)
+        loop.unless(seat.differs(0))
+        start = k.call("i64", "llvm.readcyclecounter")
+        for spin in k.forever():
+            spin.unless(_watch(seat, 0).equals(_WAITING))
+            waited = k.call("i64", "llvm.readcyclecounter") - start
+            spin.unless(waited.compare("ult", "", _PATIENCE))
+            unit.spin_pause(k)
+        loop.unless(~_replace(seat, _WAITING, _EMPTY))
+        current.value = k.emit("ptr", f"inttoptr {_watch(seat, 0)} to ptr")
+        k.do(f"store atomic i64 {_EMPTY}, {seat} release, align 8")
     return k
+
+
+def _core(k: IrFunction) -> IrValue:
+    """On which this thread runs, or -1 if that is not known."""
+    return k.call("i32", "sched_getcpu").cast("sext", "i64") if _IS_LINUX else k.lift(-1)
+
+
+def _leave_core(core: IrValue) -> None:
+    """Linux may wake a worker on its caller's core, and leave it there while others are idle."""
+    k = core.k
+    if not _IS_LINUX:
+        return
+    with k.when(_core(k).equals(core) & core.compare("ult", "", 64 * _MASK_WORDS)):
+        mask = k.stack(f"[{_MASK_WORDS} x i64]")
+        arguments = k.lift(0, "i32"), k.lift(8 * _MASK_WORDS), mask
+        with k.when(k.call("i32", "sched_getaffinity", *arguments).equals(0)):
+            allowed = _get(mask, core // 64)
+            for word in (allowed & ~(k.lift(1) << core % 64), allowed):
+                _set(mask, core // 64, word)
+                k.call("i32", "sched_setaffinity", *arguments)
+
+
+def _seats(count: IrValue) -> Iterator[IrValue]:
+    k = count.k
+    for number in k.range(k.min(count, _SEATS)):
+        yield _at(IrValue(k, "ptr", "@seats"), number * _LINE)
+
+
+def _take_seat(helpers: IrValue) -> IrValue:
+    """Null if as many wait already as such a job has `helpers`."""
+    k = helpers.k
+    own = Variable(k.lift(0, "ptr"))
+    for seat in _seats(helpers):
+        with k.when(own.value.equals(0)), k.when(_watch(seat, 0).equals(_EMPTY)):
+            own.value = k.select(_replace(seat, _EMPTY, _WAITING), seat, own.value)
+    return own.value
+
+
+def _call_helpers(frame: IrValue, job: IrValue, helpers: IrValue) -> None:
+    """Those that wait, and XLA's pool for the rest."""
+    k, missing = frame.k, Variable(helpers)
+    _set(job, _CALLERS_CORE, _core(k))
+    for seat in _seats(helpers):
+        with k.when(_replace(seat, _WAITING, job.cast("ptrtoint", "i64"))):
+            missing.value -= 1
+    for _ in k.range(missing.value):
+        _call_api(frame, _SCHEDULE, _get(frame, _CONTEXT), IrValue(k, "ptr", "@worker"), job)
 
 
 def _poison(unit: VectorUnit) -> IrFunction:
@@ -284,7 +368,10 @@ def _handler(unit: VectorUnit) -> IrFunction:
         error = _call_api(frame, _POOL_SIZE, _get(frame, _CONTEXT), pool)
         with k.when(error.differs(0)):  # no pool: the caller works alone
             _call_api(frame, _DESTROY_ERROR, error)
-    threads = k.lift(k.min(_get(entry, THREADS), _get(pool, 0) + 1))
+    most, at_hand = k.lift(k.min(_get(entry, THREADS), _get(pool, 0) + 1)), Variable(k.lift(1))
+    for seat in _seats(most - 1):
+        at_hand.value += _watch(seat, 0).equals(_WAITING).cast("zext", "i64")
+    threads = k.lift(k.min(most, k.max(_get(entry, WOKEN_THREADS), at_hand.value)))
     results, arguments = _get(frame, _RESULTS), _get(frame, _ARGUMENTS)
     words = threads * _LINE + _SHARES
     scratch = k.call("ptr", "scratch", _get(entry, SCRATCH_BYTES))
@@ -324,13 +411,12 @@ def _handler(unit: VectorUnit) -> IrFunction:
             k.call("void", "free", job)
         fail_if(arena.equals(0))
         _set(job, _BUFFERS, _place_buffers(frame, buffers, results + arguments, arena))
-    for _ in k.range(1, threads):
-        _call_api(frame, _SCHEDULE, _get(frame, _CONTEXT), IrValue(k, "ptr", "@worker"), job)
-    k.call("void", "drain", job, scratch)
+    _call_helpers(frame, job, threads - 1)
+    _add(job, _DONE, k.call("i64", "drain", job, scratch))
     # What is left are tasks under way, so this wait lasts one task at most.
     spins = Variable(k.lift(0))
     for loop in k.forever():
-        loop.unless(k.emit("i64", f"load atomic i64, {_at(job, _DONE)} acquire, align 8") < tasks)
+        loop.unless(_watch(job, _DONE) < tasks)
         unit.spin_pause(k)
         spins.value += 1
         with k.when(spins.value > 4096):

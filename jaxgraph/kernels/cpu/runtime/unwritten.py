@@ -41,4 +41,4 @@ def unwritten(
 def _idle_kernel(target: Target) -> Code:
     text = module([IrFunction(target.unit, "task", ["ptr", "ptr", "i64"])])
     tasks, scratch_bytes, threads = 0, 0, 1
-    return Code.of(text, target, tasks, scratch_bytes, threads)
+    return Code.of(text, target, tasks, scratch_bytes, threads, threads)

@@ -17,6 +17,7 @@ class Costs:
     multiply_latency: int
     address_registers: int  # that a tile can spare for its rows
     prefetch_streams: int  # that the hardware follows well
+    memory_streams: int  # that a core must read side by side to get all of memory's bandwidth
     prefetch_distance: int  # in bytes, for weights that are read once
 
     # Winograd's inner product pays where vectors can be added while the multipliers are busy.
@@ -28,6 +29,7 @@ class Costs:
 
     # Threads and tasks.
     thread_work: int  # less than this does not repay waking a thread
+    waiting_thread_work: int  # nor this calling on one that has just ended another kernel
     launch: int  # of a second kernel
     product_task: int  # a shorter task spends too much on its start
     stencil_task: int
@@ -90,6 +92,7 @@ ZEN5 = Costs(
     multiply_latency=5,
     address_registers=8,
     prefetch_streams=8,
+    memory_streams=4,
     prefetch_distance=4096,
     has_separate_adders=True,
     paired_operations=4,
@@ -97,6 +100,7 @@ ZEN5 = Costs(
     paired_least_work=150_000,
     paired_margin=0.93,
     thread_work=30_000,
+    waiting_thread_work=6_000,
     launch=20_000,
     product_task=20_000,
     stencil_task=10_000,
