@@ -211,3 +211,16 @@ def test_a_cpu_without_vectors_is_left_to_xla(monkeypatch):
     monkeypatch.setenv("JAXGRAPH_MAX_CPU_ISA", "none")
     b = Builder()
     assert implementations(b.build(b.input("x", [20, 30]) @ b.input("w", [30, 40]))) == ["xla"]
+
+
+@seeded(8)
+def test_few_rows_against_weights_that_stream_from_memory(rng):
+    b, depth = Builder(rng.choice(["f32", "f32", "bf16"])), 8 * ragged(rng, 20, 700)
+    x, columns = b.input("x", [rng.randint(1, 4), depth]), 300_000 // depth + rng.randrange(70)
+    is_transposed = rng.random() < 0.5
+    shape = [columns, depth] if is_transposed else [depth, columns]
+    products = [
+        b.op("MatMul", x, b.constant(name, shape), transpose_b=is_transposed) for name in "uv"
+    ]
+    y = products[0] * products[1] if rng.random() < 0.4 else products[0]
+    assert_kernel(b.build(y), *(in_type(name, x.dtype) for name in ("matmul", "gated_matmul")))

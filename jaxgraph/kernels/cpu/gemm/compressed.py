@@ -1,7 +1,7 @@
 """Constant int4 and int8 weights for a product with few rows: unpacked only in registers.
 
 A panel is a row of groups. Each holds words of codes, then its columns' scales and zero points.
-A code is shifted into the mantissa of a power of two, which takes no conversion.
+A code is masked out as the low bits of a power of two's mantissa, which takes no conversion.
 """
 
 import math
@@ -17,18 +17,22 @@ from jaxgraph.kernels.cpu.expr.from_jaxpr import converted
 from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.gemm.panels import Panels
 from jaxgraph.kernels.cpu.gemm.rhs import Accumulate, Position
-from jaxgraph.kernels.cpu.gemm.tile import Tile, row_sum
+from jaxgraph.kernels.cpu.gemm.tile import Prefetch, Tile, row_sum
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import live
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.target.microkernel import MicroKernel, TileShape
 from jaxgraph.kernels.cpu.vector import math as fn
+from jaxgraph.kernels.cpu.vector.indices import ceil_div
 from jaxgraph.kernels.cpu.vector.ir import Index, IrValue
 from jaxgraph.kernels.cpu.vector.pointer import Pointer
 from jaxgraph.kernels.step import Step
 
 _MAX_GROUP = 128  # bounds the cancellation when the zero point is taken off a finished sum
+_SUMS = 4  # that a tile needs, to hide the latency of adding to one
+_EXPONENT = 0x7F800000
+_BF16_BASE = 128.0  # the power of two whose last bit of mantissa counts 1
 
 
 def group_size(operands: Sequence[Affine]) -> int:
@@ -47,7 +51,10 @@ def compressed_panels(
     """A small tile leaves registers for unpacking. Only int4 codes fit the mantissa of a bf16."""
     affine, side = Affine.of(rights[0]), target.registers // 8
     microkernel = wanted if affine and affine.dtype.bits == 4 else target.f32
-    return Panels(rights, microkernel, TileShape(min(rows, side), side), target.lanes)
+    height = min(rows, max(side, _SUMS))
+    return Panels(
+        rights, microkernel, TileShape(height, max(side, _SUMS // height // 2 * 2)), target.lanes
+    )
 
 
 class Compressed:
@@ -65,18 +72,15 @@ class Compressed:
         self._zero_type = DType.f16 if all(dtype.bits <= 8 for dtype in zeros) else DType.f32
         if any(x.zero.op == "literal" and abs(x.zero.number) > 1024 for x in operands):
             self._zero_type = DType.f32
-        self._bytes = (
-            panels.nr * (self._words * 32 + self._scale_type.bits + self._zero_type.bits) // 8
-        )
+        unsigned = [x.recoded(signed=False) for x in operands]
+        numbers = {x.zero.number if x.zero.op == "literal" else None for x in unsigned}
+        self._zero = numbers.pop() if len(numbers) == 1 else None  # is stored only if it varies
+        zero_bits = self._zero_type.bits if self._zero is None else 0
+        self._bytes = panels.nr * (self._words * 32 + self._scale_type.bits + zero_bits) // 8
         self._tensor = scope.temporary(
             DType.u8, panels.batch, panels.count, self._groups, self._bytes
         )
-        self._base = (
-            128.0 if panels.microkernel.lhs is DType.bf16 else 2.0**self._bits
-        )  # what a code is added to
-        self.packing: Sequence[Step] = [
-            self._pack(scope, anchor, [x.recoded(signed=False) for x in operands])
-        ]
+        self.packing: Sequence[Step] = [self._pack(scope, anchor, unsigned)]
 
     def prepare(self, k: KernelBuilder, batch: Index, panel: Index, block: Index) -> Accumulate:
         return partial(self._accumulate, k)
@@ -89,17 +93,19 @@ class Compressed:
             self._size // microkernel.per_word,
             32 // self._bits // microkernel.per_word,
         )
+        distance = k.target.costs.prefetch_distance
         for group in k.range(self._groups):
             codes, scales, zeros = self._group(k, at.batch, at.panel, group)
             part, starts = Tile(k, microkernel, tile.shape), [row + group * steps for row in rows]
+            ahead = Prefetch(codes.view(DType.u8) + distance, ceil_div(self._bytes, self._words))
+            centres = [self._centre(zeros + j) for j in vectors]
             for word in k.range(self._words):
                 line = codes + word * self.panels.nr
-                for j in vectors:
-                    (line + (j + k.target.costs.prefetch_distance // 4)).prefetch()
+                ahead.after(word).draw(1)
                 packed = [(line + j).load() for j in vectors]
                 for n in range(word_steps):
                     part.step(
-                        starts, word * word_steps + n, partial(self._weights, packed, zeros, n)
+                        starts, word * word_steps + n, partial(self._weights, packed, centres, n)
                     )
             # A pair of bf16 cannot be subtracted from, so there the zero point comes off the sum.
             totals = (
@@ -110,7 +116,7 @@ class Compressed:
             for i, j, total in tile:
                 value = part.sums[i][j].value
                 if totals:
-                    value = fn.fma(-totals[i], (zeros + vectors[j]).load(), value)
+                    value = fn.fma(-totals[i], centres[j] + _BF16_BASE, value)
                 total.value = fn.fma(value, (scales + vectors[j]).load(), total.value)
         if microkernel.lhs is DType.bf16:
             overflows = (~(fn.absolute(total.value) < math.inf) for _, _, total in tile)
@@ -129,22 +135,29 @@ class Compressed:
             weights = []
             for j in range(0, self.panels.nr, k.lanes):
                 code = ((line + j).load() >> shift & 15).cast("sitofp", "float")
-                weights.append((code + self._base - (zeros + j).load()) * (scales + j).load())
+                weights.append((code - self._centre(zeros + j)) * (scales + j).load())
             exact.step(elements, depth, weights.__getitem__)
         for i, j, total in tile:
             total.value = exact.sums[i][j].value
 
+    def _centre(self, zeros: Pointer) -> IrValue:
+        k = zeros.base.k
+        return zeros.load() if self._zero is None else k.lift(self._zero, k.floats)
+
     def _weights(
-        self, packed: Sequence[IrValue], zeros: Pointer, step: int, vector: int
+        self, packed: Sequence[IrValue], centres: Sequence[IrValue], step: int, vector: int
     ) -> IrValue:
-        """One step's codes: less their zero point in f32, and plus `self._base` in bf16."""
-        words, base = packed[vector], int(np.float32(self._base).view(np.int32))
+        """One step's codes: less their zero point in f32, and plus `_BF16_BASE` in bf16.
+
+        With all bits of the exponent set, one mask picks a code and the power in which it counts 1.
+        """
+        words = packed[vector]
         if self.panels.microkernel.lhs is DType.bf16:
-            return words >> 4 * step & 0x000F000F | base | base >> 16
-        place, shift = 23 - self._bits, 23 - self._bits * (step + 1)
-        moved = words << shift if shift >= 0 else words >> -shift
-        lifted = (moved & (1 << self._bits) - 1 << place | base).bitcast(words.k.floats)
-        return lifted - (zeros + vector * words.lanes).load()
+            return words >> 4 * step & 0x000F000F | _bits(_BF16_BASE) | _bits(_BF16_BASE) >> 16
+        k, (half, place) = words.k, divmod(step * self._bits, 16)
+        base, exponent = 2.0 ** (23 - place), k.spread(k.hidden(_EXPONENT).cast("trunc", "i32"))
+        lifted = (words >> 16 * half | exponent) & ((1 << self._bits) - 1 << place | _bits(base))
+        return lifted.bitcast(k.floats) - (centres[vector] + base)
 
     def _group(
         self, k: KernelBuilder, batch: Index, panel: Index, group: Index
@@ -166,8 +179,9 @@ class Compressed:
                     lanes = Lanes(-2, live(k, column, panels.columns, panels.operand_nr))
                     index = [batch, 0, column, group * self._size]
                     (scales + slot).store(k.evaluate(operand.scale, index, lanes))
-                    zero = k.evaluate(converted(operand.zero, DType.f32), index, lanes)
-                    (zeros + slot).store(zero + self._base)
+                    if self._zero is None:
+                        zero = converted(operand.zero, DType.f32)
+                        (zeros + slot).store(k.evaluate(zero, index, lanes))
                     for word in k.range(self._words):
                         packed = k.lift(0, k.integers)
                         for element in range(per_word):
@@ -177,3 +191,7 @@ class Compressed:
                             packed |= code << step * self._bits + half * 16
                         (codes + (word * panels.nr + slot)).store(packed)
         return k.finish([anchor], "pack")
+
+
+def _bits(number: float) -> int:
+    return int(np.float32(number).view(np.int32))

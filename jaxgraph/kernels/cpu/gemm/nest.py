@@ -39,6 +39,8 @@ class _Nest:
         self.panels = panels = rhs.panels
         self.is_transposed = epilogue.is_transposed and len(panels.operands) == 1
         work = panels.cycles(k.target.costs, epilogue.result.shape[1])
+        if panels.nbytes > k.target.budgets.resident:  # few rows wait for their weights
+            work = max(work, panels.batch * panels.nbytes / k.target.costs.memory_bytes)
         groups = ceil_div(panels.count, rhs.group)
         splits = split_count(k.target, work, panels.batch * lhs.blocks, groups)
         self.batch, block, split = k.tasks(panels.batch, lhs.blocks, splits, cycles=work)

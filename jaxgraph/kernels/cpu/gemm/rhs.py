@@ -1,14 +1,17 @@
 """The ways in which a product gets its right operand to the micro-kernel."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 from jaxgraph.graph import Op
+from jaxgraph.kernels.candidate import Declined
 from jaxgraph.kernels.cpu.gemm.in_place import add_across, add_along
 from jaxgraph.kernels.cpu.gemm.lhs import Runs
 from jaxgraph.kernels.cpu.gemm.panels import Panels
-from jaxgraph.kernels.cpu.gemm.tile import Prefetch, Tile
+from jaxgraph.kernels.cpu.gemm.tile import Prefetch, Tile, vector_of
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.loops import extent
 from jaxgraph.kernels.cpu.scope import CpuScope
@@ -113,6 +116,42 @@ class Packed:
             add(steps, [row + start for row in rows], block + run * (runs.steps * nr), ahead)
 
 
+class Streamed:
+    """For one strip of rows, which waits for memory. That is fastest in several long streams.
+
+    So each of some equal parts of the depth is packed as a batch of its own.
+    """
+
+    group = 1
+
+    def __init__(self, scope: CpuScope, anchor: Op, panels: Panels) -> None:
+        self.panels, self._streams = panels, scope.costs.memory_streams
+        batch, _, columns, depth = panels.operands[0].shape
+        if panels.microkernel.is_integer or depth % (self._streams * panels.microkernel.per_word):
+            raise Declined("its depth does not divide into streams")
+        parts = (x.reshape(batch, columns, self._streams, -1) for x in panels.operands)
+        stacked = [x.transpose(0, 2, 1, 3).reshape(-1, 1, columns, x.shape[-1]) for x in parts]
+        self._parts = replace(panels, operands=stacked)
+        step, self._tensor = self._parts.pack(scope, anchor)
+        self.packing: Sequence[Step] = [step]
+        self.blocks = ceil_div(panels.steps, run_length(panels.steps))
+        self._kc = ceil_div(self._parts.steps, self.blocks)
+        self.block_terms = self._kc * self._streams
+
+    def prepare(self, k: KernelBuilder, batch: Index, panel: Index, block: Index) -> Accumulate:
+        parts = self._parts
+
+        def accumulate(tile: Tile, rows: Sequence[Pointer], at: Position) -> None:
+            first = at.block * self._kc
+            for step in k.range(first, first + extent(k, first, self._kc, parts.steps)):
+                for stream in range(self._streams):
+                    number = (at.batch * self._streams + stream) * parts.count + at.panel
+                    line = k.buffer(self._tensor) + (number * parts.size + step * parts.nr)
+                    tile.step(rows, stream * parts.steps + step, partial(vector_of, line))
+
+        return accumulate
+
+
 class PackedInPassing:
     """For operands that change with each call: a block at a time, packed into scratch."""
 
@@ -192,6 +231,9 @@ class InPlace:
 def matrix_rhs(scope: CpuScope, anchor: Op, panels: Panels, rows: int) -> Rhs:
     """The way that suits a product with so many rows."""
     target, is_constant = scope.target, all(map(scope.is_constant, panels.operands))
+    if is_constant and rows <= panels.tile.mr and panels.nbytes > target.budgets.resident:
+        with suppress(Declined):
+            return Streamed(scope, anchor, panels)
     if is_constant or panels.microkernel.is_integer or rows > scope.costs.many_rows:
         return Packed(scope, anchor, panels, Runs(panels.steps))
     # A narrower tile that holds all rows is worth it where the operand comes from memory.
