@@ -1,13 +1,25 @@
+import itertools
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
-from kernel_harness import assert_kernel, compiled, in_type, needs_kernels, ragged, seeded
+from kernel_harness import (
+    assert_kernel,
+    compiled,
+    in_type,
+    needs_kernels,
+    planning_for,
+    ragged,
+    seeded,
+)
 from layers import attention
 
 from jaxgraph.driver.check import check
 from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.frontend import Builder
+from jaxgraph.kernels.cpu.attention import match
+from jaxgraph.kernels.cpu.attention.live import live_part
 
 
 def changed_scores(b, rng, scores):
@@ -75,6 +87,37 @@ def test_decoding(rng):
     )
 
 
+@seeded(10)
+def test_nothing_beyond_the_live_length_counts(rng):
+    b, batch, heads = (
+        Builder(rng.choice(["f32", "f32", "f16"])),
+        rng.randint(1, 2),
+        rng.randint(1, 3),
+    )
+    rows, keys, depth = rng.choice([1, 2, 3, 7, 30]), ragged(rng, 300, 3000), ragged(rng, 8, 80)
+    q = b.input("q", [batch, heads, rows, depth])
+    k, v = (b.input(name, [batch, heads, keys, depth]) for name in "kv")
+    length = b.input("length", [batch, 1, 1, 1], "s32")
+    scores = b.op("MatMul", q, k, dtype="f32", transpose_b=True)
+    scores = b.op("Select", b.op("GenIndex", scores, axis=3) < length, scores, -np.inf)
+    p = b.op("SoftMax", scores, dtype=v.dtype, axis=-1, mode=rng.choice(["none", "inf_as_zero"]))
+    graph = b.build(p @ b.op("Select", b.op("GenIndex", v, axis=2) < length, v, 0.0))
+    lengths = [rng.randint(1, keys), rng.choice([0, 1, keys + 9])][:batch]
+    given = {x.id: np.array(sample_inputs(graph)[x.id]) for x in (k, v)}
+    for cache, (n, live) in itertools.product(given.values(), enumerate(lengths)):
+        cache[n, :, live:] = np.nan
+    given[length.id] = np.array(lengths, np.int32).reshape(length.shape)
+    with mock.patch.object(match, "is_decoding", wraps=match.is_decoding) as is_decoding:
+        assert_kernel(graph, "attention", given=given)
+    assert live_part(is_decoding.call_args.args[1])
+
+
+@needs_kernels
+def test_threads_share_the_keys_of_one_head():
+    with planning_for("zen3", threads=4):
+        assert_kernel(attention(1, 1, 1, 2001, 64), "attention_join")
+
+
 @needs_kernels
 def test_dropout_between_the_products():
     b = Builder()
@@ -93,17 +136,18 @@ def test_blocks_are_skipped_only_under_a_mask_that_hides_them(masked):
     assert result.status == "PASSED", result.message
 
 
-@seeded(4)
+@seeded(6)
 def test_probabilities_that_are_nan_count_as_zero(rng):
     b, keys, depth = Builder(), ragged(rng, 40, 900), ragged(rng, 8, 40)
-    q, k, v = (b.input(name, [2, 20 if name == "q" else keys, depth]) for name in "qkv")
-    mask = b.input("mask", [20, keys])
+    rows = rng.choice([8, 20])
+    q, k, v = (b.input(name, [2, rows if name == "q" else keys, depth]) for name in "qkv")
+    mask = b.input("mask", [rows, keys])
     p = b.op("SoftMax", b.op("MatMul", q, k, transpose_b=True) + mask, axis=-1)
     graph = b.build(b.op("Select", b.op("NotEqual", p, p), 0.0, p) @ v)
     given = {x.id: np.array(sample_inputs(graph)[x.id]) for x in (q, v)}
     given[mask.id] = np.triu(np.full(mask.shape, -np.inf, np.float32), 1)
     given[mask.id][3], given[mask.id][7, -1] = -np.inf, np.inf
-    given[q.id][:, 12, 0], given[v.id][1, -1, 2] = np.nan, np.inf
+    given[q.id][:, 5, 0], given[v.id][1, -1, 2] = np.nan, np.inf
     assert_kernel(graph, "attention", given=given)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jaxgraph.graph import DType
 from jaxgraph.kernels.cpu.attention import mask
+from jaxgraph.kernels.cpu.attention.live import live_keys
 from jaxgraph.kernels.cpu.attention.problem import PROBABILITY, PRODUCT, Attention
 from jaxgraph.kernels.cpu.attention.rows import (
     exponential,
@@ -14,6 +15,7 @@ from jaxgraph.kernels.cpu.attention.rows import (
     shift_of,
     store_block,
     tile_overhead,
+    values_times_zero,
 )
 from jaxgraph.kernels.cpu.expr.nodes import VALUE, Expr, Name
 from jaxgraph.kernels.cpu.gemm.in_place import add_across, add_along
@@ -140,7 +142,7 @@ class _AttentionWriter:
         for _ in self._attempts():
             for strip in self._due_strips():
                 self._clear(strip)
-            for start in k.range(0, self.length, self.block):
+            for start in k.range(0, live_keys(k, self.problem, self.batch), self.block):
                 packed = (
                     None if self.in_place else self._pack(start, self.keeps_packed, stale.value)
                 )
@@ -386,11 +388,8 @@ class _AttentionWriter:
         with k.when(k.any(totals.load().differs(totals.load()))):
             totals.store(k.zeros)
             for column in k.range(0, self.values.columns, k.lanes):
-                lanes, total = Lanes(-2, live(k, column, self.values.columns)), Variable(k.zeros)
-                for key in k.range(self.length):
-                    value = k.evaluate(self.problem.values, [self.batch, column, key], lanes)
-                    total.value += value * 0.0
-                (self.sums + (row * self.sum_stride + column)).store(total.value)
+                total = values_times_zero(k, self.problem.values, self.batch, column)
+                (self.sums + (row * self.sum_stride + column)).store(total)
 
     def _finish(self) -> None:
         k, problem, first, count = self.k, self.problem, self.queries.first, self.queries.count

@@ -7,6 +7,7 @@ from dataclasses import replace
 from jaxgraph.graph import DType, Op, Tensor
 from jaxgraph.kernels.candidate import Candidate, Declined, Unrelated
 from jaxgraph.kernels.cpu.attention.backward import plan_gradient, write_gradient
+from jaxgraph.kernels.cpu.attention.decoding import decoding_steps, is_decoding
 from jaxgraph.kernels.cpu.attention.forward import attention_tiles, write_attention
 from jaxgraph.kernels.cpu.attention.frame import Frame, Reader, one_per_batch, shared_rows
 from jaxgraph.kernels.cpu.attention.operands import AttentionRegion
@@ -99,6 +100,8 @@ def _forward(region: AttentionRegion, found: ScoreOps, frame: Frame, reader: Rea
     cycles, *tiles = attention_tiles(scope.target, problem)
 
     def emit() -> list[Step]:
+        if is_decoding(scope.target, problem):
+            return decoding_steps(scope, problem, region.ops)
         k = scope.kernel(result.destination, *statistics)
         write_attention(k, problem, cycles, *tiles)
         return [k.finish(region.ops, name)]

@@ -1,6 +1,6 @@
 """Read the operands of attention's elementwise ops. Masks are computed in place, never stored."""
 
-from jaxgraph.graph import Op, Tensor
+from jaxgraph.graph import DType, Op, Tensor
 from jaxgraph.kernels.candidate import Declined
 from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.region import Region
@@ -28,7 +28,7 @@ class AttentionRegion(Region):
 
     def operand(self, tensor: Tensor, size: int = 0) -> Expr:
         """As `read`, but each of the kernel's many operands may take in as many ops as any."""
-        part = Region(self.scope)
+        part = _Operand(self)
         value = part.read(tensor, size=size)
         self.absorb(part)
         return value
@@ -72,3 +72,19 @@ class AttentionRegion(Region):
         most = tensor.size * tensor.dtype.bits * (1 if tensor.id in scope.constants else 2)
         is_light = loaded < most or traits_of(op).moves
         return (value, tuple(part.ops)) if is_cheap and is_light else None
+
+
+class _Operand(Region):
+    """Its conditions are computed as masks are, so that the live length of a cache shows."""
+
+    def __init__(self, whole: AttentionRegion) -> None:
+        super().__init__(whole.scope)
+        self._whole = whole
+
+    def read(self, tensor: Tensor, weights: bool = False, size: int = 0, depth: int = 0) -> Expr:
+        found = self._whole._computed(tensor, 0) if tensor.dtype is DType.boolean else None
+        if not found:
+            return super().read(tensor, weights, size, depth)
+        self._ops |= {op.id: op for op in found[1]}
+        self._repeated.update(op.id for op in found[1])
+        return found[0]

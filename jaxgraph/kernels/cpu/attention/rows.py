@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from jaxgraph.kernels.cpu.expr.nodes import VALUE, Expr
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
-from jaxgraph.kernels.cpu.loops import sweep
+from jaxgraph.kernels.cpu.loops import live, sweep
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.target.microkernel import TileShape
 from jaxgraph.kernels.cpu.vector import math as fn
-from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue
+from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue, Variable
 
 
 def tile_overhead(target: Target, tile: TileShape, keys: int, is_masked: bool) -> float:
@@ -37,6 +37,14 @@ def inverse_of(empty_rows_are_zero: bool, sums: IrValue) -> IrValue:
     """Of the total of all lanes."""
     total = fn.across(sums, IrValue.__add__)
     return 1.0 / (total.k.select(total.equals(0.0), 1.0, total) if empty_rows_are_zero else total)
+
+
+def values_times_zero(k: KernelBuilder, values: Expr, batch: Index, column: Index) -> IrValue:
+    """A vector of the result for probabilities of 0. It is NaN where a value is not finite."""
+    lanes, total = Lanes(-2, live(k, column, values.shape[1])), Variable(k.zeros)
+    for key in k.range(values.shape[2]):
+        total.value += k.evaluate(values, [batch, column, key], lanes) * 0.0
+    return total.value
 
 
 def store_block(
