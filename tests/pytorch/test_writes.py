@@ -1,6 +1,9 @@
 """Watches of memory, which need no PyTorch."""
 
 import mmap
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,11 +17,12 @@ SIZE = 4 * writes.TRACKED_BYTES + 1234
 def method(request, monkeypatch):
     if request.param == "copies":
         monkeypatch.setattr(writes, "_tracker", lambda process: None)
+    return request.param
 
 
 def watched(array):
-    (watch,) = writes.watch([(array.ctypes.data, array.nbytes)])
-    return lambda: watch.has_changed(array.ctypes.data)
+    watch = writes.Watch([(array.ctypes.data, array.nbytes)])
+    return lambda: watch.changed([array.ctypes.data]) == [0]
 
 
 @pytest.mark.parametrize("size", [1, 5000, SIZE])
@@ -60,7 +64,39 @@ def test_writes_by_the_kernel_and_through_another_mapping_are_seen(tmp_path):
         assert has_changed()
 
 
-def test_data_that_has_moved_has_changed():
-    array = np.zeros(8)
-    (watch,) = writes.watch([(array.ctypes.data, array.nbytes)])
-    assert watch.has_changed(array.ctypes.data + 8)
+def test_the_spans_that_were_written_or_have_moved_are_named_until_they_are_renewed():
+    arrays = [np.zeros(size, np.uint8) for size in (8, SIZE, SIZE, 8)]
+    spans = [(x.ctypes.data, x.nbytes) for x in arrays]
+    watch, addresses = writes.Watch(spans), [address for address, _ in spans]
+    arrays[2][SIZE // 2] = arrays[3][0] = 1
+    assert watch.changed(addresses) == [2, 3]
+    watch.renew({2: spans[2]})
+    assert watch.changed([addresses[0] + 1, *addresses[1:]]) == [0, 3]
+
+
+FORK = """
+array = np.zeros(1 << 20, np.uint8)
+watch, address = Watch([(array.ctypes.data, array.nbytes)]), [array.ctypes.data]
+if not (child := os.fork()):
+    array[:] = 1
+    del watch
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0 and not array.any() and not watch.changed(address)
+array[1 << 19] = 1
+assert watch.changed(address)
+"""
+# As systemd's SystemCallFilter does: load the call's number, kill if it is ours, and else allow.
+KILLING_FILTER = """
+ours, libc = _USERFAULTFD[platform.machine()], ctypes.CDLL(None)
+rules = [(0x20, 0, 0, 0), (0x15, 0, 1, ours), (6, 0, 0, 0x80000000), (6, 0, 0, 0x7FFF0000)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+program = struct.pack("HP", len(rules), ctypes.addressof(code))
+assert libc.prctl(38, 1, 0, 0, 0) == 0 and libc.prctl(22, 2, program, 0, 0) == 0
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems only compare")
+def test_the_host_survives_a_fork_and_a_sandbox_that_kills(method, tmp_path):
+    source = Path(writes.__file__).read_text() + "import numpy as np"
+    script = source + (KILLING_FILTER if method == "copies" else "") + FORK
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path)

@@ -37,7 +37,7 @@ class Segment:
         ]
         inputs = module.graph.find_nodes(op="placeholder")
         weights = [n for n, node in enumerate(inputs) if node.meta.get(IS_WEIGHT)]
-        self._programs = Programs(graph, options, weights, self._arrays)
+        self._programs = Programs(graph, options, len(inputs), weights, self._arrays)
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         outputs = self._programs.run(args)

@@ -11,11 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from jaxgraph.compiler import forks
 from jaxgraph.compiler.arguments import Results
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.programs.program import Program
-from jaxgraph.compiler.pytorch.writes import Watch, watch
+from jaxgraph.compiler.pytorch.writes import Watch
 from jaxgraph.frontend.torch_import.tensors import extent
 from jaxgraph.graph import Graph
 
@@ -27,20 +29,22 @@ Arrays = Callable[[Mapping[int, Any]], dict[int, Any]]
 
 @dataclass
 class _Packed:
-    """One set of weights. Its dicts go by position among the arguments."""
+    """One set of weights. Each goes by its number in the set."""
 
     owners: list[weakref.ref[Any]]
     program: Program | None = None
-    watches: dict[int, Watch] = field(default_factory=dict)
+    watch: Watch | None = None
     streaks: Counter[int] = field(default_factory=Counter)
 
 
 class Programs:
     def __init__(
-        self, graph: Graph, options: Options, weights: Sequence[int], arrays: Arrays
+        self, graph: Graph, options: Options, count: int, weights: Sequence[int], arrays: Arrays
     ) -> None:
+        """`weights` are positions among the `count` arguments."""
         self._graph, self._options, self._arrays = graph, options, arrays
         self._weights = list(weights)
+        self._others = [n for n in range(count) if n not in weights]
         self._packed: dict[tuple[int, ...], _Packed] = {}  # by the identities of the tensors
         self._newest: Program | None = None  # whose code the next one takes
         self._lock = threading.Lock()
@@ -48,25 +52,28 @@ class Programs:
     def run(self, args: Sequence[Any]) -> Results:
         forks.refuse_if_forked()
         with self._lock:
-            program = self._program_for(args)
-            others = sorted(set(range(len(args))).difference(self._weights))
+            program, others = self._program_for(args), self._others
         return program(self._arrays({n: args[n] for n in others}))
 
     def _program_for(self, args: Sequence[Any]) -> Program:
-        packed = self._packed_for([args[n] for n in self._weights])
-        changed = [n for n, each in packed.watches.items() if each.has_changed(args[n].data_ptr())]
-        packed.streaks = Counter({n: packed.streaks[n] + 1 for n in changed})
+        weights = [args[n] for n in self._weights]
+        packed, addresses = self._packed_for(weights), list(map(torch.Tensor.data_ptr, weights))
+        changed = packed.watch.changed(addresses) if packed.watch else []
+        if changed or packed.streaks:
+            packed.streaks = Counter({n: packed.streaks[n] + 1 for n in changed})
         if packed.program and not changed:
             return packed.program
-        if restless := {n for n in changed if packed.streaks[n] >= RESTLESS}:
+        if restless := [self._weights[n] for n in changed if packed.streaks[n] >= RESTLESS]:
             self._weights = [n for n in self._weights if n not in restless]
-            self._newest = None
+            self._others, self._newest = [*self._others, *restless], None
             self._packed.clear()
             return self._program_for(args)
         # Watch first, so that no write can fall between the packing and the watch.
-        packed.program, unwatched = None, changed if packed.watches else self._weights
-        spans = [(args[n].data_ptr(), extent(args[n])) for n in unwatched]
-        packed.watches |= zip(unwatched, watch(spans), strict=True)
+        packed.program, spans = None, list(zip(addresses, map(extent, weights), strict=True))
+        if packed.watch:
+            packed.watch.renew({n: spans[n] for n in changed})
+        else:
+            packed.watch = Watch(spans)
         aliases = {n: args[n].detach() for n in self._weights}  # which let the tensors die
         program = Program(self._graph, self._arrays(aliases), self._options, lent=True)
         if self._newest:

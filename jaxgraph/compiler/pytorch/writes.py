@@ -14,13 +14,19 @@ import mmap
 import os
 import platform
 import struct
+import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-TRACKED_BYTES = 64 << 10  # below this, comparing is as quick as asking the kernel
+if sys.platform == "linux":
+    import fcntl
+
+Span = tuple[int, int]  # an address and a size
+
+TRACKED_BYTES = 32 << 10  # below this, comparing is as quick as asking the kernel
 
 # From linux/userfaultfd.h and linux/fs.h.
 _USERFAULTFD = {"x86_64": 323, "aarch64": 282}
@@ -31,28 +37,50 @@ _PAGEMAP_SCAN, _CHECK_WPASYNC, _PAGE_IS_WRITTEN = 0xC0606610, 2, 2
 
 
 class Watch:
-    """Holds no reference to the memory, and reads it only when told that it is still in use."""
+    """Of some spans. It holds no reference to them, and reads one only if it is still in use."""
 
+    def __init__(self, spans: Sequence[Span]) -> None:
+        self._spans = _watched(spans)
+        self._gather()
+
+    def changed(self, addresses: list[int]) -> list[int]:
+        """The numbers of the spans, given where each lies now. Writing equal values may count."""
+        # A model has hundreds of weights, so the usual case is settled for all at once.
+        is_in_place = addresses == self._addresses
+        if is_in_place and self._copies == self._views and not any(map(_Pages.written, self._pages)):
+            return []
+        return [n for n, span in enumerate(self._spans) if span.has_changed(addresses[n])]
+
+    def renew(self, spans: Mapping[int, Span]) -> None:
+        """Start again with some of them, by number."""
+        for n, span in zip(spans, _watched(list(spans.values())), strict=True):
+            self._spans[n] = span
+        self._gather()
+
+    def _gather(self) -> None:
+        self._addresses = [span.address for span in self._spans]
+        self._pages = [span.pages for span in self._spans if span.pages]
+        self._views = [view for span in self._spans for view in span.views]
+        self._copies = [copy for span in self._spans for copy in span.copies]
+
+
+class _Watched:
     def __init__(self, address: int, size: int, pages: "_Pages | None") -> None:
-        self._address, self._pages = address, pages
-        end = address + size
-        spans = [(address, pages.start), (pages.end, end)] if pages else [(address, end)]
-        views = [(ctypes.c_char * (b - a)).from_address(a) for a, b in spans if b > a]
-        # Unlike a memoryview, a bytearray compares with `memcmp`.
-        self._copies = [(bytearray(view), memoryview(view)) for view in views]
+        self.address, self.pages, end = address, pages, address + size
+        rest = [(address, pages.start), (pages.end, end)] if pages else [(address, end)]
+        self.views = [memoryview((ctypes.c_char * (b - a)).from_address(a)) for a, b in rest if b > a]
+        self.copies = list(map(bytearray, self.views))  # which compare with `memcmp`
 
     def has_changed(self, address: int) -> bool:
-        """`address` is where the data lies now. Writing equal values may count as a change."""
-        if address != self._address or (self._pages and self._pages.written()):
+        if address != self.address or (self.pages and self.pages.written()):
             return True
-        return any(copy != view for copy, view in self._copies)
+        return self.copies != self.views
 
 
-def watch(spans: Sequence[tuple[int, int]]) -> list[Watch]:
-    """A watch for each address and size."""
+def _watched(spans: Sequence[Span]) -> list[_Watched]:
     tracker = _tracker(os.getpid()) if any(size >= TRACKED_BYTES for _, size in spans) else None
     shared = _shared_mappings() if tracker else []
-    watches = []
+    watched = []
     for address, size in spans:
         start, end = address + -address % mmap.PAGESIZE, address + size
         end -= end % mmap.PAGESIZE
@@ -60,8 +88,8 @@ def watch(spans: Sequence[tuple[int, int]]) -> list[Watch]:
         pages = (
             tracker.track(start, end) if tracker and size >= TRACKED_BYTES and is_private else None
         )
-        watches.append(Watch(address, size, pages))
-    return watches
+        watched.append(_Watched(address, size, pages))
+    return watched
 
 
 def _shared_mappings() -> list[tuple[int, ...]]:
@@ -72,12 +100,6 @@ def _shared_mappings() -> list[tuple[int, ...]]:
 
 def _words(*values: int) -> bytearray:
     return bytearray(struct.pack(f"{len(values)}Q", *values))
-
-
-def _ioctl(descriptor: int, request: int, argument: bytearray) -> int:
-    import fcntl  # which Windows lacks
-
-    return int(fcntl.ioctl(descriptor, request, argument))
 
 
 class _Pages:
@@ -91,7 +113,7 @@ class _Pages:
 
     def written(self) -> bool:
         try:
-            if _ioctl(self._pagemap, _PAGEMAP_SCAN, self._scan):
+            if fcntl.ioctl(self._pagemap, _PAGEMAP_SCAN, self._scan):
                 self._written = True
         except OSError:  # the memory has been mapped anew
             self._written = True
@@ -112,8 +134,8 @@ class _Tracker:
             self._live.add(pages)
             weakref.finalize(pages, self._release, start, end).atexit = False
             try:
-                _ioctl(self._faults, _REGISTER, _words(start, end - start, _REGISTER_MODE_WP, 0))
-                _ioctl(
+                fcntl.ioctl(self._faults, _REGISTER, _words(start, end - start, _REGISTER_MODE_WP, 0))
+                fcntl.ioctl(
                     self._faults, _WRITEPROTECT, _words(start, end - start, _WRITEPROTECT_MODE_WP)
                 )
             except OSError:
@@ -125,7 +147,7 @@ class _Tracker:
             return
         with self._lock, contextlib.suppress(OSError):
             if not self._overlapping(start, end):
-                _ioctl(self._faults, _UNREGISTER, _words(start, end - start))
+                fcntl.ioctl(self._faults, _UNREGISTER, _words(start, end - start))
 
     def _overlapping(self, start: int, end: int) -> list[_Pages]:
         return [pages for pages in self._live if pages.start < end and start < pages.end]
@@ -136,12 +158,28 @@ def _tracker(process: int) -> _Tracker | None:
     """None if the kernel is too old, or a sandbox does not allow it."""
     if sys.platform != "linux" or (call := _USERFAULTFD.get(platform.machine())) is None:
         return None
+    if not _is_safe_to_try(call):
+        return None
     faults = ctypes.CDLL(None).syscall(call, os.O_CLOEXEC | _USER_MODE_ONLY)
     if faults < 0:
         return None
     try:
-        _ioctl(faults, _API, _words(_API_VERSION, _WP_ASYNC | _WP_UNPOPULATED, 0))
+        fcntl.ioctl(faults, _API, _words(_API_VERSION, _WP_ASYNC | _WP_UNPOPULATED, 0))
         return _Tracker(faults, os.open("/proc/self/pagemap", os.O_RDONLY))
     except OSError:
         os.close(faults)
         return None
+
+
+def _is_safe_to_try(call: int) -> bool:
+    """A seccomp filter may kill whoever makes this system call, so a child goes first."""
+    try:
+        if b"Seccomp:\t2" not in Path("/proc/thread-self/status").read_bytes():
+            return True
+        if getattr(sys, "frozen", False) or not Path(sys.executable).name.startswith("python"):
+            return False  # it would start the host program again
+        trial = f"import ctypes; ctypes.CDLL(None).syscall({call}, {_USER_MODE_ONLY}); print(1)"
+        command = [sys.executable, "-I", "-S", "-c", trial]
+        return bool(subprocess.run(command, capture_output=True, timeout=10, check=False).stdout)
+    except (OSError, subprocess.SubprocessError):
+        return False
