@@ -30,7 +30,7 @@ from jaxgraph.compiler.execution.executable import Executable
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.programs import pickling
 from jaxgraph.frontend.open_axes import trace_at
-from jaxgraph.graph import Graph, GraphError, Shape, Tensor
+from jaxgraph.graph import DType, Graph, GraphError, Shape, Tensor
 from jaxgraph.graph.model import Known
 from jaxgraph.graph.templates import SEED, NeedsInput, known_key
 from jaxgraph.ops import storage
@@ -51,6 +51,7 @@ class _Shortcut(NamedTuple):
     input_ids: list[int] | None  # None if they are the keys already
     names: Mapping[int, str]
     borrowed: bool
+    wide_ids: list[int]  # of int64 inputs, which travel in another form
 
 
 class Program:
@@ -128,12 +129,14 @@ class Program:
         if shortcut is None or events.listeners:
             twin = self._twin_for(inputs)
             return twin(inputs) if twin else self._validate_and_run(inputs, call)
-        key, executable, input_ids, names, borrowed = shortcut
+        key, executable, input_ids, names, borrowed, wide_ids = shortcut
         with self._lock:
             self._hits += 1
             if key in self._cache:
                 self._cache.move_to_end(key)
         values = dict(zip(input_ids, inputs.values(), strict=True) if input_ids else inputs)
+        for i in wide_ids:
+            values[i] = storage.to_storage(values[i], DType.s64)
         outputs = executable.run(values, borrowed)
         return renamed(outputs, names) if names else outputs
 
@@ -223,14 +226,17 @@ class Program:
         values = {i: self._reachable(array) for i, array in arrays.items()}
         borrowed = not all(isinstance(x, jax.Array) for x in inputs.values())
         given, names = by_id(self.graph, inputs), output_names(self.graph, inputs)
-        as_given = all(values[i] is x for i, x in given.items())
+        wide_ids = [i for i, x in given.items() if type(x) is np.ndarray and x.dtype == np.int64]
+        as_given = all(values[i] is x or i in wide_ids for i, x in given.items())
         plain_keys = all(isinstance(key, int | str) for key in inputs)
         if call is not None and as_given and plain_keys:
             input_ids = None if list(given) == list(inputs) else list(given)
             key = self._key(shapes, bound=False)
             with self._lock:
                 if self._cache.get(key) is executable:  # no value had a say in choosing it
-                    self._shortcuts[call] = _Shortcut(key, executable, input_ids, names, borrowed)
+                    self._shortcuts[call] = _Shortcut(
+                        key, executable, input_ids, names, borrowed, wide_ids
+                    )
         return renamed(executable.run(values, borrowed), names)
 
     def _reachable(self, array: Any) -> Any:

@@ -13,7 +13,8 @@ from jaxgraph.compiler.pytorch.weights import Programs
 from jaxgraph.frontend.onnx_import.template import model_graph
 from jaxgraph.frontend.torch_import.exporting import onnx_model
 from jaxgraph.frontend.torch_import.tensors import as_numpy, as_torch, is_dense, order_of
-from jaxgraph.graph import GraphError, Order
+from jaxgraph.graph import GraphError, Order, Shape
+from jaxgraph.graph.model import dense_strides
 
 
 class Segment:
@@ -32,7 +33,7 @@ class Segment:
             raise GraphError("its translation has a shape that depends on the data")
         self._ids = [t.id for t in graph.inputs if t.role != "constant"]
         self._results = [
-            (port.id, _inverse(order_of(x)), x.stride() if is_dense(x) else None)
+            (port.id, tuple(x.shape), _dense_strides(x), x.dtype)
             for port, x in zip(graph.outputs, results, strict=True)
         ]
         inputs = module.graph.find_nodes(op="placeholder")
@@ -41,10 +42,7 @@ class Segment:
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         outputs = self._programs.run(args)
-        return [
-            as_torch(np.asarray(outputs[i]).transpose(order), strides)
-            for i, order, strides in self._results
-        ]
+        return [as_torch(np.asarray(outputs[i], order="C"), *rest) for i, *rest in self._results]
 
     def _arrays(self, tensors: Mapping[int, Any]) -> dict[int, Any]:
         return {self._ids[n]: as_numpy(x).transpose(self._orders[n]) for n, x in tensors.items()}
@@ -73,6 +71,12 @@ def _for_export(module: Any, inputs: Sequence[Order], outputs: Sequence[Order]) 
             copy.meta = {key: x for key, x in node.meta.items() if key == "stack_trace"}
             copy.target = STAND_INS.get(node.target, node.target)
     return torch.fx.GraphModule(module, graph)
+
+
+def _dense_strides(tensor: Any) -> Shape:
+    """Its own, unless it has gaps."""
+    own: Shape = tensor.stride()
+    return own if is_dense(tensor) else dense_strides(tuple(tensor.shape), order_of(tensor))
 
 
 def _inverse(order: Order) -> Order:

@@ -47,7 +47,11 @@ class Watch:
         """The numbers of the spans, given where each lies now. Writing equal values may count."""
         # A model has hundreds of weights, so the usual case is settled for all at once.
         is_in_place = addresses == self._addresses
-        if is_in_place and self._copies == self._views and not any(map(_Pages.written, self._pages)):
+        if (
+            is_in_place
+            and self._copies == self._views
+            and not any(map(_Pages.written, self._pages))
+        ):
             return []
         return [n for n, span in enumerate(self._spans) if span.has_changed(addresses[n])]
 
@@ -68,7 +72,9 @@ class _Watched:
     def __init__(self, address: int, size: int, pages: "_Pages | None") -> None:
         self.address, self.pages, end = address, pages, address + size
         rest = [(address, pages.start), (pages.end, end)] if pages else [(address, end)]
-        self.views = [memoryview((ctypes.c_char * (b - a)).from_address(a)) for a, b in rest if b > a]
+        self.views = [
+            memoryview((ctypes.c_char * (b - a)).from_address(a)) for a, b in rest if b > a
+        ]
         self.copies = list(map(bytearray, self.views))  # which compare with `memcmp`
 
     def has_changed(self, address: int) -> bool:
@@ -134,7 +140,9 @@ class _Tracker:
             self._live.add(pages)
             weakref.finalize(pages, self._release, start, end).atexit = False
             try:
-                fcntl.ioctl(self._faults, _REGISTER, _words(start, end - start, _REGISTER_MODE_WP, 0))
+                fcntl.ioctl(
+                    self._faults, _REGISTER, _words(start, end - start, _REGISTER_MODE_WP, 0)
+                )
                 fcntl.ioctl(
                     self._faults, _WRITEPROTECT, _words(start, end - start, _WRITEPROTECT_MODE_WP)
                 )

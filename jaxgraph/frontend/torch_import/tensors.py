@@ -3,7 +3,7 @@
 `Tensor.numpy` will not do: it lacks bf16, and forbids resizing the tensor ever after.
 """
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import ml_dtypes
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from jaxgraph.graph import DType, Order, Tensor
+from jaxgraph.graph import DType, Order, Shape, Tensor
 from jaxgraph.graph.model import dense_strides
 
 _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
@@ -20,19 +20,18 @@ NUMPY_TYPES[torch.bfloat16] = np.dtype(ml_dtypes.bfloat16)
 
 
 class _Memory:
-    """Elements as plain integers. An array made of this keeps `owner` alive."""
+    """An array made of this keeps `owner` alive."""
 
-    def __init__(
-        self, owner: Any, address: int, shape: Sequence[int], strides: Sequence[int], width: int
-    ) -> None:
-        self._owner = owner
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (address, False),
-            "shape": tuple(shape),
-            "strides": tuple(stride * width for stride in strides),
-            "typestr": f"<i{width}",
-        }
+    def __init__(self, owner: Any, address: int, layout: dict[str, Any]) -> None:
+        self._owner, self.__array_interface__ = owner, layout | {"data": (address, False)}
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(shape: Shape, strides: Shape, dtype: Any) -> dict[str, Any]:
+    """For NumPy, which knows bf16 only as integers."""
+    plain = NUMPY_TYPES[torch.int16 if dtype is torch.bfloat16 else dtype]
+    steps = tuple(stride * plain.itemsize for stride in strides)
+    return {"version": 3, "shape": tuple(shape), "strides": steps, "typestr": plain.str}
 
 
 def why_it_cannot_cross(tensor: Any) -> str | None:
@@ -46,21 +45,20 @@ def why_it_cannot_cross(tensor: Any) -> str | None:
 
 
 def as_numpy(tensor: Any) -> NDArray[Any]:
-    dtype = NUMPY_TYPES[tensor.dtype]
-    if not tensor.numel():  # it has no address
-        return np.empty(tensor.shape, dtype)
-    memory = _Memory(tensor, tensor.data_ptr(), tensor.shape, tensor.stride(), dtype.itemsize)
-    return np.asarray(memory).view(dtype)
+    dtype = tensor.dtype
+    if not (address := tensor.data_ptr()):  # an empty one may have none
+        return np.empty(tensor.shape, NUMPY_TYPES[dtype])
+    array = np.asarray(_Memory(tensor, address, _layout(tensor.shape, tensor.stride(), dtype)))
+    return array.view(NUMPY_TYPES[dtype]) if dtype is torch.bfloat16 else array
 
 
-def as_torch(array: NDArray[Any], strides: Sequence[int] | None = None) -> Any:
-    """Writable even if `array` is not. `strides` may differ from its own on axes of size 1."""
-    dtype, width = getattr(torch, array.dtype.name), array.itemsize
-    strides = strides or [stride // width for stride in array.strides]
+def as_torch(array: NDArray[Any], shape: Shape, strides: Shape, dtype: Any) -> Any:
+    """The memory of a dense `array` as such a tensor, which is writable even if `array` is not."""
     if not array.size:
-        return torch.empty_strided(array.shape, strides, dtype=dtype, device="cpu")
-    memory = _Memory(array, array.ctypes.data, array.shape, strides, width)
-    return torch.from_numpy(np.asarray(memory)).view(dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    memory = _Memory(array, array.ctypes.data, _layout(shape, strides, dtype))
+    tensor = torch.from_numpy(np.asarray(memory))
+    return tensor.view(dtype) if dtype is torch.bfloat16 else tensor
 
 
 def order_of(tensor: Any) -> Order:
