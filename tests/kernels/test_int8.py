@@ -74,6 +74,27 @@ def test_no_sum_of_a_convolution_saturates(rng):
     assert_exact(graph, given, wanted, "conv_int8", "1x1_int8", winograd=False)
 
 
+@seeded(8, "zen3", "avx512")
+def test_winograd_in_integers_is_exact(rng):
+    """Extreme codes in patterns that the transforms magnify most, and in sums of one sign."""
+    b, dtype, size = Builder(), rng.choice(["u8", "s8"]), (rng.randint(5, 20), rng.randint(5, 20))
+    kernel, stride = rng.choice([(3, 1), (3, 1), (4, 1), (7, 2), (8, 2), (3, 2)])
+    channels, zero = rng.choice([3, ragged(rng, 20, 300)]), rng.choice([0, 255, 77])
+    numbers, shift = np.random.default_rng(rng.getrandbits(32)), 128 * (dtype == "s8")
+    graph, x, w = convolution(b, size, channels, 19, dtype, zero - shift, kernel, stride)
+    codes = np.broadcast_to(numbers.choice([0, 255], (*x.shape[:3], 1)), x.shape).copy()
+    codes[:, : size[0] // 2] = 255 * (zero < 128)
+    codes[..., -1] = numbers.integers(0, 256, x.shape[:3])
+    weights = numbers.choice(np.int8([-128, 127]), w.shape)
+    weights[..., :2] = -128, 127
+    weights[..., 2:9] = numbers.integers(-128, 128, (kernel, kernel, channels, 7))
+    given = {x.id: (codes - shift).astype(x.dtype.numpy), w.id: weights}
+    wanted = convolved(codes, zero, weights, stride)
+    assert_exact(graph, given, wanted, "winograd_int8", winograd="always")
+    if channels < 64:
+        assert_kernel(graph, "winograd_int8", winograd="always")
+
+
 @seeded(2, "zen3", "zen5")
 def test_codes_pass_through_residuals_and_pools(rng):
     b = Builder()

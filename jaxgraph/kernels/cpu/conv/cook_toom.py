@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import SupportsFloat
+from typing import ClassVar, Self, SupportsFloat
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from jaxgraph.kernels.cpu.vector.indices import ceil_div
 from jaxgraph.kernels.cpu.vector.ir import IrValue
+from jaxgraph.kernels.cpu.vector.narrow import halves
 
-# The second set rounds about a third as much as the customary ±1 and ±2.
-_POINTS = ((1.0,), (0.625, 1.5))
+_LARGEST_WEIGHT, _LARGEST_PIXEL = 128, 255  # among bytes, the latter less their zero point
 
 
 @dataclass(frozen=True)
@@ -22,16 +22,28 @@ class Transform:
     A strided filter splits into phases, each a dense filter, that act as further channels.
     """
 
+    # The second set rounds about a third as much as the customary ±1 and ±2.
+    POINTS: ClassVar[Sequence[tuple[float, ...]]] = ((1.0,), (0.625, 1.5))
+
     points: tuple[float, ...]
     kernel: int
     stride: int
 
-    @staticmethod
-    def options(kernel: int, stride: int) -> list["Transform"]:
+    @classmethod
+    def options(cls, kernel: int, stride: int) -> list[Self]:
         if kernel <= stride:
-            return [Transform((), kernel, stride)]
-        transforms = (Transform(points, kernel, stride) for points in _POINTS)
-        return [transform for transform in transforms if transform.outputs > 1]
+            return [cls((), kernel, stride)]
+        transforms = (cls(points, kernel, stride) for points in cls.POINTS)
+        return [transform for transform in transforms if transform.is_usable]
+
+    @property
+    def is_usable(self) -> bool:
+        return self.outputs > 1
+
+    @property
+    def gain(self) -> int:
+        """The multiple of each output that `backward` gives."""
+        return 1
 
     @property
     def phases(self) -> int:
@@ -89,6 +101,50 @@ class Transform:
             ends = [products[0]] if n == 0 else [products[-1]] if n == self.outputs - 1 else []
             results.append(_weighted([*(p**n for p in self.points), 1], [*parts[n % 2], *ends]))
         return results
+
+
+class WholeTransform(Transform):
+    """For bytes. Filters are scaled to whole numbers, and both operands transform within 16 bits.
+
+    Along each axis a pixel grows at most tenfold, and a weight sixteenfold. Where it does so along
+    both, either all factors are positive or half are, so a filter of -128 still fits.
+    """
+
+    POINTS = ((1.0,), (1.0, 2.0))
+
+    @property
+    def is_usable(self) -> bool:
+        return super().is_usable and self.taps <= 4
+
+    @property
+    def gain(self) -> int:
+        return (1, 2, 24)[len(self.points)]
+
+    @property
+    def _last_factor(self) -> int:
+        """The part of the gain that the point at infinity gets only after the products."""
+        return 4 if len(self.points) == 2 else 1
+
+    def filter_weights(self, tap: int) -> NDArray[np.float64]:
+        weights = super().filter_weights(tap) * self.gain
+        weights[-1] /= self._last_factor
+        return np.rint(weights)
+
+    def forward(self, pixels: Sequence[IrValue]) -> list[IrValue]:
+        results = super().forward([halves(words) for words in pixels])
+        return [x.bitcast(pixels[0].type) for x in results]
+
+    def backward(self, products: Sequence[IrValue]) -> list[IrValue]:
+        return super().backward([*products[:-1], products[-1] * self._last_factor])
+
+
+def exact_steps(down: Transform, across: Transform) -> int:
+    """The most pairs of channels, an even number, whose outputs can be told from their multiples.
+
+    Those wrap at 32 bits. The gain's odd factor can be undone, but each factor of 2 costs a bit.
+    """
+    gain, taps = down.gain * across.gain, down.taps * across.taps
+    return (2**31 // (gain & -gain) - 1) // (4 * taps * _LARGEST_WEIGHT * _LARGEST_PIXEL) * 2
 
 
 def _weighted(weights: Iterable[SupportsFloat], values: Sequence[IrValue]) -> IrValue:

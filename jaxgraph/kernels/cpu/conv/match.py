@@ -13,6 +13,7 @@ from jaxgraph.kernels.cpu.conv.band import Band
 from jaxgraph.kernels.cpu.conv.layer import Layer
 from jaxgraph.kernels.cpu.conv.phases import MANY_PHASES, Patches, Phase, phases
 from jaxgraph.kernels.cpu.conv.winograd import winograd_method
+from jaxgraph.kernels.cpu.conv.winograd_int8 import int8_winograd_method
 from jaxgraph.kernels.cpu.elementwise.chain import write_without_sums
 from jaxgraph.kernels.cpu.elementwise.second_pass import Destination
 from jaxgraph.kernels.cpu.expr.affine import Affine
@@ -108,7 +109,7 @@ def _candidates(region: Region, form: _ConvolutionForm, drawback: str = "") -> I
 
     def candidate(chosen: dict[int, Method], drawback: str) -> Candidate:
         names = [method.name for method in chosen.values()]
-        name = "winograd" if "winograd" in names else next(iter(names), "conv")
+        name = next((x for x in names if x.startswith("winograd")), next(iter(names), "conv"))
 
         def emit() -> list[Step]:
             k, steps = destination.kernel(scope), list(form.layer.steps)
@@ -195,7 +196,9 @@ def _methods(
     write = partial(_write_on_band, scope, layer.op, image, panels)
     plain = Method(name, panels.cycles(scope.costs, image.rows), write)
     direct = chained(partial(_band, scope, image, panels)) or plain
-    return direct, None if form.microkernel.is_integer else winograd_method(scope, image, layer)
+    if form.zero_point:
+        return direct, int8_winograd_method(scope, image, layer, form.zero_point)
+    return direct, winograd_method(scope, image, layer)
 
 
 def _write_on_band(

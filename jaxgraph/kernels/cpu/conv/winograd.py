@@ -1,4 +1,4 @@
-"""Convolution by Winograd's method, a block of tiles at a time so that it stays in the cache.
+"""Convolution by Winograd's method in f32.
 
 An inf, a NaN or the rounding error of an outlier would spread over its whole tile. So such a
 tile is computed again directly, and they reach just the outputs that they reach in the direct form.
@@ -7,27 +7,26 @@ need the direct form.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from jaxgraph.graph import DType
+from jaxgraph.kernels.cpu.conv.cook_toom import Transform
 from jaxgraph.kernels.cpu.conv.layer import Layer
 from jaxgraph.kernels.cpu.conv.winograd_direct import DirectForm, Filters
 from jaxgraph.kernels.cpu.conv.winograd_plan import WinogradPlan, plan_winograd
-from jaxgraph.kernels.cpu.expr.nodes import VALUE
+from jaxgraph.kernels.cpu.conv.winograd_tiles import TileWriter, by_vectors
 from jaxgraph.kernels.cpu.gemm.epilogue import Epilogue
 from jaxgraph.kernels.cpu.gemm.method import Method
-from jaxgraph.kernels.cpu.gemm.nest import split_count
 from jaxgraph.kernels.cpu.gemm.panels import Panels
-from jaxgraph.kernels.cpu.gemm.tile import Prefetch, Tile, tile_loop
+from jaxgraph.kernels.cpu.gemm.tile import Tile, tile_loop
 from jaxgraph.kernels.cpu.image import Image
-from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
-from jaxgraph.kernels.cpu.loops import extent, live, odd_lines, split_range
+from jaxgraph.kernels.cpu.kernel import KernelBuilder
+from jaxgraph.kernels.cpu.loops import split_range
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.target.microkernel import TileShape
 from jaxgraph.kernels.cpu.vector import math as fn
-from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up, unravel
 from jaxgraph.kernels.cpu.vector.ir import Index, IrValue, Variable
 from jaxgraph.kernels.cpu.vector.pointer import Pointer
 from jaxgraph.kernels.step import Step
@@ -35,11 +34,9 @@ from jaxgraph.kernels.step import Step
 _NEGLIGIBLE = 1 / 64  # a pixel's largest channel, against the mean size of the tile's values
 _SAMPLES = 8  # tiles of a block, at most, that tell whether it is worth transforming
 
-Linear = Callable[[Sequence[IrValue]], list[IrValue]]
-
 
 def winograd_method(scope: CpuScope, image: Image, layer: Layer) -> Method | None:
-    if not (plan := plan_winograd(scope, image, layer)):
+    if not (plan := plan_winograd(scope, image, layer, scope.target.f32, Transform.options)):
         return None
     cycles = plan.cycles / scope.costs.winograd_margin
     return Method("winograd", cycles, partial(_write, scope, plan, layer))
@@ -49,25 +46,13 @@ def _write(
     scope: CpuScope, plan: WinogradPlan, layer: Layer, k: KernelBuilder, epilogue: Epilogue
 ) -> list[Step]:
     """Write the kernel, and give the steps that pack its weights."""
-    groups, taps, _, channels = layer.weights.shape
     filters = Filters([layer.weights], k.target.f32, TileShape(1, 1), k.lanes)
     pack_direct, direct = filters.pack(scope, layer.op)
-    contiguous = scope.load(direct).slice(-1, 0, filters.steps * k.lanes)
-    contiguous = contiguous.reshape(groups, -1, taps, channels, k.lanes)
-    contiguous = contiguous.transpose(0, 2, 1, 4, 3)
-    transformed = plan.transformed(contiguous.reshape(groups, taps, -1, channels))
+    transformed = plan.transformed(by_vectors(scope.load(direct), filters))
     panels = Panels([transformed], k.target.f32, plan.tile, k.lanes)
     pack, weights = panels.pack(scope, layer.op)
     _WinogradWriter(k, plan, epilogue, panels, filters, k.buffer(direct)).write(k.buffer(weights))
     return [pack_direct, pack]
-
-
-def _in_both_directions(
-    down: Linear, across: Linear, columns: Iterator[list[IrValue]]
-) -> Iterator[IrValue]:
-    """The transformed tile, row by row."""
-    for row in zip(*map(down, columns), strict=True):
-        yield from across(row)
 
 
 def _is_sound(pixels: Sequence[IrValue], inside: Sequence[IrValue]) -> IrValue:
@@ -92,7 +77,7 @@ def _is_flat(sizes: Sequence[IrValue], inside: Sequence[IrValue]) -> IrValue:
     return flat
 
 
-class _WinogradWriter:
+class _WinogradWriter(TileWriter):
     def __init__(
         self,
         k: KernelBuilder,
@@ -102,28 +87,8 @@ class _WinogradWriter:
         filters: Filters,
         packed_filters: Pointer,
     ) -> None:
-        self.k, self.plan, self.epilogue = k, plan, epilogue
-        self.panels = panels
-        self.band, self.depth, self.columns = plan.band, panels.tap_steps, epilogue.result.shape[-1]
-        self.elements = plan.down.inputs * plan.across.inputs
-        self.splits = split_count(
-            k.target, plan.cycles, panels.batch * self.band.blocks, panels.count
-        )
-        self.group, self.block, self.split = k.tasks(
-            panels.batch, self.band.blocks, self.splits, cycles=plan.cycles
-        )
-
-        self.is_stale = k.is_stale(self.group * self.band.blocks + self.block)
-        self.tiles = self.band.pack(k, self.group, self.block, self.is_stale)
+        super().__init__(k, plan, epilogue, panels)
         self.direct = DirectForm(k, plan, filters, packed_filters, self.tiles)
-
-        # Both are [element][tile][channel].
-        tiles = round_up(self.band.mc, plan.tile.mr)
-        self.input_stride = round_up(self.depth, k.lanes)
-        self.input_plane = odd_lines(tiles * self.input_stride)
-        self.product_plane = odd_lines(tiles * panels.nr)
-        self.inputs = k.scratch(DType.f32, self.elements * self.input_plane)
-        self.products = k.scratch(DType.f32, self.elements * self.product_plane)
 
     def write(self, weights: Pointer) -> None:
         k, panels, count = self.k, self.panels, self.tiles.count
@@ -143,19 +108,7 @@ class _WinogradWriter:
                         self._transform_input(tile)
                     is_transformed.store_scalar(1)
                 self._multiply(count, weights + (self.group * panels.count + panel) * panels.size)
-            self._finish(panel, is_direct)
-
-    def _inside(self, line: Index, column: Index) -> list[IrValue]:
-        """Whether each pixel of the block's tile at this place lies in the image."""
-        k, (rows, columns) = self.k, self._size_inside(line, column)
-        return [k.lift(rows > i, "i1") & k.lift(columns > j, "i1") for i, j in self.direct.places]
-
-    def _size_inside(self, line: Index, column: Index) -> tuple[Index, Index]:
-        k, (_, height, width) = self.k, self.plan.image.positions
-        tall, wide = self.plan.down.outputs, self.plan.across.outputs
-        first_line, _, first_column, _ = self.band.locate(k, self.block)
-        rows = extent(k, (first_line + line) % ceil_div(height, tall) * tall, tall, height)
-        return rows, extent(k, (first_column + column) * wide, wide, width)
+            self._finish(panel, partial(self._sums, is_direct))
 
     def _looks_unsound(self, count: Index) -> IrValue:
         """Whether the inputs of over a third of the tiles do. Two sound ones at first settle it.
@@ -182,12 +135,12 @@ class _WinogradWriter:
     def _convolve(self, count: Index, first_vector: Index) -> None:
         """Leave direct sums in the place of the products: [pixel of a tile][tile][channel]."""
         k, direct, shape = self.k, self.direct, self.plan.tile
-        most = self.band.mc * len(direct.places) + 1
+        most = self.band.mc * len(self.plan.places) + 1
         sources, targets = (k.scratch(DType.s32, most) for _ in range(2))
         origin, pixels = replace(self.tiles.row(0), offset=0), Variable(k.lift(0))
         for tile in k.range(count):  # list the pixels inside the image
             rows, columns = self._size_inside(tile // self.band.width, tile % self.band.width)
-            for n in k.range(len(direct.places)):
+            for n in k.range(len(self.plan.places)):
                 down, across = n // self.plan.across.outputs, n % self.plan.across.outputs
                 (sources + pixels.value).store_scalar(direct.window(tile, down, across).offset)
                 result = tile * self.panels.nr + n * self.product_plane
@@ -205,98 +158,15 @@ class _WinogradWriter:
                 for i, j, total in sums:
                     (results[i] + j * k.lanes).store(total.value)
 
-    def _transform_input(self, tile: Index) -> None:
-        k, down, across = self.k, self.plan.down, self.plan.across
-        length = across.phases * self.plan.image.channels  # phases across lie side by side
-        for piece in k.range(self.depth // length):
-            for channel in k.range(0, length, k.lanes):
-                corner = self.tiles.row(tile) + (
-                    self.band.offset(piece // down.phases, piece % down.phases, 0) + channel
-                )
-                columns = (
-                    [
-                        (corner + self.band.offset(0, i * down.stride, j * across.stride)).load()
-                        for i in range(down.inputs)
-                    ]
-                    for j in range(across.inputs)
-                )
-                place = self.inputs + (tile * self.input_stride + piece * length + channel)
-                count = live(k, channel, length) if self.depth > length else None
-                values = _in_both_directions(down.forward, across.forward, columns)
-                for n, value in enumerate(values):
-                    (place + n * self.input_plane).store(value, count)
-
-    def _multiply(self, count: Index, weights: Pointer) -> None:
-        k, shape, width = self.k, self.plan.tile, self.panels.nr
-        size, tiles = self.depth * width, ceil_div(self.band.mc, shape.mr)
-        streams = self.panels.nbytes > k.target.budgets.resident
-        for element in k.range(self.elements):
-            matrix = weights + element * size
-            for strip, _, tile in tile_loop(k, k.target.f32, shape, count, padded=True):
-                row = strip.first
-                first = self.inputs + (element * self.input_plane + row * self.input_stride)
-                ahead = Prefetch.shared(
-                    matrix + size, self.depth, 4 * width, row // shape.mr, tiles
-                )
-                rows = [first + i * self.input_stride for i in range(shape.mr)]
-                tile.accumulate(self.depth, rows, matrix, ahead if streams else None)
-                tile.store(self.products + (element * self.product_plane + row * width), width)
-
-    def _finish(self, panel: Index, is_direct: IrValue) -> None:
-        """Transform the products back, one line of tiles after another, and run the epilogue."""
-        k, band, stride, is_transposed = (
-            self.k,
-            self.band,
-            self.panels.nr,
-            self.epilogue.is_transposed,
-        )
-        tall, wide = self.plan.down.outputs, self.plan.across.outputs
-        _, height, width = self.plan.image.positions
-        first_line, lines, first_column, columns = band.locate(k, self.block)
-        pitch = min(band.width * wide, width)
-        channels = extent(k, panel * stride, stride, self.columns)
-        kept = k.scratch(DType.f32, tall * pitch * stride if is_transposed else 0)
-        places = self.direct.places
-
-        def finish_tile(line: Index, column: Index, origin: Index) -> None:
-            inside = self._inside(line, column)
-            for lane in k.range(0, channels, k.lanes):
-                channel = panel * stride + lane
-                sums = self._sums(line * band.width + column, lane, channel, inside, is_direct)
-                for (i, j), counts, value in zip(places, inside, sums, strict=True):
-                    with k.when(counts):
-                        if is_transposed:
-                            (kept + ((i * pitch + column * wide + j) * stride + lane)).store(value)
-                        else:
-                            index = [self.group, origin + i * width + column * wide + j, channel]
-                            lanes = Lanes(-1, live(k, channel, self.columns))
-                            k.evaluate(self.epilogue.result, index, lanes, {VALUE: value})
-
-        for line in k.range(lines):
-            plane, top = unravel(first_line + line, (0, ceil_div(height, tall)))
-            rows = extent(k, top * tall, tall, height)
-            origin = (plane * height + top * tall) * width + first_column * wide
-            for column in k.range(columns):
-                finish_tile(line, column, origin)
-            if is_transposed:
-                is_whole = pitch == width  # whole rows of pixels follow one another in memory
-                length = rows * width if is_whole else k.min(pitch, width - first_column * wide)
-                for run in k.range(1 if is_whole else rows):
-                    spans = (origin + run * width, length), (panel * stride, channels)
-                    source = kept + run * (pitch * stride)
-                    self.epilogue.from_scratch(k, source, stride, self.group, *spans)
-
     def _sums(
         self,
+        is_direct: IrValue,
         tile: Index,
         lane: Index,
         channel: Index,
         inside: Sequence[IrValue],
-        is_direct: IrValue,
     ) -> list[IrValue]:
-        """One vector of channels, for each pixel of a tile."""
-        k, down, across = self.k, self.plan.down, self.plan.across
-        first = self.products + (tile * self.panels.nr + lane)
+        k, first = self.k, self.products + (tile * self.panels.nr + lane)
         sums = Tile(k, k.target.f32, TileShape(len(inside), 1))
 
         def assign(values: Sequence[IrValue]) -> None:
@@ -306,14 +176,7 @@ class _WinogradWriter:
         with k.when(is_direct):
             sums.load(first, self.product_plane)
         with k.when(~is_direct):
-            columns = (
-                [
-                    (first + (i * across.inputs + j) * self.product_plane).load()
-                    for i in range(down.inputs)
-                ]
-                for j in range(across.inputs)
-            )
-            assign(values := list(_in_both_directions(down.backward, across.backward, columns)))
+            assign(values := self._transformed_back(tile, lane))
             with k.when(~_is_sound(values, inside)):
                 assign(self.direct.of_tile(tile, self.group, channel // k.lanes))
         return [total.value for _, _, total in sums]

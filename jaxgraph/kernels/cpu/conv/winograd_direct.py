@@ -1,6 +1,5 @@
 """The direct form inside a Winograd convolution, for what the fast one would get wrong."""
 
-import itertools
 from collections.abc import Sequence
 
 from jaxgraph.kernels.cpu.conv.winograd_plan import WinogradPlan
@@ -43,7 +42,6 @@ class DirectForm:
         self.k, self.plan, self.filters, self.packed = k, plan, filters, packed
         self.runs = plan.image.window.kernel[0] * plan.down.kernel
         self.steps = plan.across.kernel * plan.image.channels  # of a run, which is a row of taps
-        self.places = list(itertools.product(range(plan.down.outputs), range(plan.across.outputs)))
 
     def is_needed(self, group: Index, vectors: Sequence[Index]) -> IrValue:
         marks = [self._weights(group, vector, self.runs).load() for vector in vectors]
@@ -55,7 +53,7 @@ class DirectForm:
 
     def windows(self, tile: Index) -> list[Pointer]:
         corner = self.tiles.row(tile)
-        return [corner + self._pixel_offset(*place) for place in self.places]
+        return [corner + self._pixel_offset(*place) for place in self.plan.places]
 
     def add_run(
         self, sums: Tile, windows: Sequence[Pointer], run: Index, group: Index, first: Index

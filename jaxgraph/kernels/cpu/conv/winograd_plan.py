@@ -3,19 +3,20 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from jaxgraph.kernels.cpu.conv.band import Band
-from jaxgraph.kernels.cpu.conv.cook_toom import Transform
+from jaxgraph.kernels.cpu.conv.cook_toom import Transform, exact_steps
 from jaxgraph.kernels.cpu.conv.layer import Layer
 from jaxgraph.kernels.cpu.expr.nodes import Expr, table
 from jaxgraph.kernels.cpu.gemm.tile import choose_tile, cover_cycles
 from jaxgraph.kernels.cpu.image import Image
 from jaxgraph.kernels.cpu.scope import CpuScope
-from jaxgraph.kernels.cpu.target.microkernel import TileShape
-from jaxgraph.kernels.cpu.vector.indices import ceil_div
+from jaxgraph.kernels.cpu.target.microkernel import MicroKernel, TileShape
+from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
 
 _MAX_TAPS = 256  # the code that transforms the weights has a term for each
 
@@ -30,6 +31,27 @@ class WinogradPlan:
     band: Band  # whose positions are tiles
     tile: TileShape
     cycles: float
+    microkernel: MicroKernel
+    parts: int  # of the depth, whose sums are transformed back apart
+
+    @property
+    def pixel_words(self) -> int:
+        return self.microkernel.steps(self.image.channels)
+
+    @property
+    def depth(self) -> int:
+        """The steps of each element's product."""
+        phases = self.down.phases * self.across.phases
+        return self.image.window.kernel[0] * phases * self.pixel_words
+
+    @property
+    def part_steps(self) -> int:
+        return self.depth if self.parts == 1 else round_up(ceil_div(self.depth, self.parts), 2)
+
+    @property
+    def places(self) -> list[tuple[int, int]]:
+        """Of the pixels in a tile."""
+        return list(itertools.product(range(self.down.outputs), range(self.across.outputs)))
 
     def transformed(self, weights: Expr) -> Expr:
         """From [groups, taps, outputs, inputs] to [groups, elements, outputs, channels]."""
@@ -46,7 +68,13 @@ class WinogradPlan:
         return functools.reduce(lambda x, y: x.apply("add", y), terms).reshape(*shape[:3], -1)
 
 
-def plan_winograd(scope: CpuScope, image: Image, layer: Layer) -> WinogradPlan | None:
+def plan_winograd(
+    scope: CpuScope,
+    image: Image,
+    layer: Layer,
+    microkernel: MicroKernel,
+    transforms: Callable[[int, int], Sequence[Transform]],
+) -> WinogradPlan | None:
     """With the fastest transforms, if the window has any."""
     window = image.window
     if (
@@ -55,14 +83,19 @@ def plan_winograd(scope: CpuScope, image: Image, layer: Layer) -> WinogradPlan |
         or math.prod(window.kernel[1:]) > _MAX_TAPS
     ):
         return None
-    options = map(Transform.options, window.kernel[1:], window.strides[1:])
+    options = map(transforms, window.kernel[1:], window.strides[1:])
     pairs = [(a, b) for a, b in itertools.product(*options) if a.points or b.points]
-    plans = (_plan(scope, image, layer, *pair) for pair in pairs)
+    plans = (_plan(scope, image, layer, microkernel, *pair) for pair in pairs)
     return min(plans, key=lambda plan: plan.cycles, default=None)
 
 
 def _plan(
-    scope: CpuScope, image: Image, layer: Layer, down: Transform, across: Transform
+    scope: CpuScope,
+    image: Image,
+    layer: Layer,
+    microkernel: MicroKernel,
+    down: Transform,
+    across: Transform,
 ) -> WinogradPlan:
     target, window, (planes, height, width) = scope.target, image.window, image.positions
     kernel = window.kernel[0], down.span, across.span
@@ -72,17 +105,17 @@ def _plan(
     tiled = replace(image, window=window, positions=positions)
 
     elements = down.inputs * across.inputs
-    pieces, piece = kernel[0] * down.phases, across.phases * image.channels
+    pieces, piece = kernel[0] * down.phases, across.phases * microkernel.steps(image.channels)
     weight_bytes = 4 * pieces * piece * layer.channels
     costs, budgets, lanes = target.costs, target.budgets, target.lanes
     few, many = costs.winograd_tiles
     wanted = few if elements * weight_bytes < budgets.winograd_weights else many
     band = Band(
-        tiled, target.f32, wanted, choose_tile(target.f32, lanes, tiled.rows, layer.channels).mr
+        tiled, microkernel, wanted, choose_tile(microkernel, lanes, tiled.rows, layer.channels).mr
     )
-    tile = choose_tile(target.f32, lanes, band.mc, layer.channels)
+    tile = choose_tile(microkernel, lanes, band.mc, layer.channels)
 
-    step = cover_cycles(target.f32, lanes, tile, band.mc, layer.channels) * tiled.rows / band.mc
+    step = cover_cycles(microkernel, lanes, tile, band.mc, layer.channels) * tiled.rows / band.mc
     vectors = pieces * ceil_div(piece, lanes) + ceil_div(layer.channels, lanes)
     memory = weight_bytes / costs.memory_bytes
     spills = elements * band.mc * pieces * piece * 4 > budgets.winograd_inputs
@@ -91,4 +124,6 @@ def _plan(
     cycles = math.hypot(step * (pieces * piece + 2), memory) + transforms
     if not scope.is_constant(layer.weights):
         cycles += 2 * memory + weight_bytes / 4 / target.lanes * down.kernel * across.kernel
-    return WinogradPlan(down, across, image, band, tile, cycles * elements * layer.groups)
+    cycles *= elements * layer.groups
+    parts = ceil_div(pieces * piece, exact_steps(down, across)) if microkernel.is_integer else 1
+    return WinogradPlan(down, across, image, band, tile, cycles, microkernel, parts)

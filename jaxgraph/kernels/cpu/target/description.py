@@ -51,6 +51,10 @@ class Target:
         return next(x for x in self.microkernels if x.is_integer)
 
     @property
+    def int16(self) -> MicroKernel | None:
+        return next((x for x in self.microkernels if x.lhs is DType.s16), None)
+
+    @property
     def paired(self) -> MicroKernel | None:
         return next((x for x in self.microkernels if x.add_pair), None)
 

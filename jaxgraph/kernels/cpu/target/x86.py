@@ -87,6 +87,7 @@ def _microkernels(
         )
         chains = ByteChains(VPMADDUBSW, VPMADDWD)
         yield MicroKernel("int8", DType.u8, DType.s8, 4, _add_bytes, fitting, apart, chains=chains)
+        yield MicroKernel("int16", DType.s16, DType.s16, 2, VPMADDWD, fitting, apart)
     if unit.to_bf16:
         yield MicroKernel("bf16", DType.bf16, DType.bf16, 2, VDPBF16PS, shapes, cycles)
     yield replace(
