@@ -1,7 +1,7 @@
 """Sizes for an imported model's open axes, and the model traced at them."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -84,19 +84,21 @@ def _answered(graph: Graph, shapes: Mapping[int, Shape], values: Mapping[int, An
             continue
         if not result.is_probe:
             return replace(result, values={**result.values, **used})
-        probe = upstream(result, result.outputs)
+        probe = upstream(result, result.outputs[: len(result.asked)])
         arrays = {t.id: value_of(t) for t in probe.inputs if t.id not in probe.values}
         results = reference.run(probe, {**probe.values, **arrays})
         known |= {t.name: results[t.id] for t in probe.outputs}
 
 
-def trace_at(graph: Graph, shapes: Mapping[int, Shape], known: Known) -> Graph:
+def trace_at(
+    graph: Graph, shapes: Mapping[int, Shape], known: Known, kept: Sequence[Tensor] = ()
+) -> Graph:
     """As `Template.trace`, for shapes that are yet to be checked. The result takes no others."""
     assert graph.template
     with blame(source=graph.source):
         _require_sizes(graph, shapes)
         require_declared(graph, shapes)
-        result = graph.template.trace(shapes, known)
+        result = graph.template.trace(shapes, known, kept)
     axes = {t.id: t.shape for t in result.inputs}
     return replace(result, axes=axes, fpmath=graph.fpmath, source=graph.source)
 

@@ -147,12 +147,14 @@ class FpMath:
 class Template(Protocol):
     """An imported model whose ops depend on its inputs' shapes."""
 
-    def trace(self, shapes: Mapping[int, Shape], known: Known) -> Graph:
+    def trace(self, shapes: Mapping[int, Shape], known: Known, kept: Sequence[Tensor]) -> Graph:
         """The graph for inputs of these shapes. Its ports and weights always have the same ids.
 
         A weight that has a shape here is left to the caller. If some shape depends on the value of
         an input that is not `known`, this raises `NeedsInput`. If on computed values, the result
-        is a probe: a graph whose outputs are those values, by name.
+        is a probe: its first outputs are those values, which are `asked` for by name. The caller
+        may keep its other outputs. A trace with those as `kept` takes them as inputs, by name,
+        and does not compute them again.
         """
 
 
@@ -173,7 +175,7 @@ class Graph:
     function: Any = field(default=None, compare=False)  # `from_jax`'s `JaxFunction`; never saved
     axes: Mapping[int, Axes] = field(default_factory=dict, compare=False)  # of imported inputs
     template: Template | None = None  # with one, there are ports and weights, but no ops yet
-    is_probe: bool = field(default=False, compare=False)  # see `Template.trace`
+    asked: tuple[str, ...] = field(default=(), compare=False)  # see `Template.trace`
 
     def __repr__(self) -> str:
         lines = [f"Graph {self.source}".strip() + self.signature]
@@ -183,6 +185,10 @@ class Graph:
         if len(self.ops) > _MOST_OPS_SHOWN:
             lines.append(f"  ... and {len(self.ops) - _MOST_OPS_SHOWN} more ops")
         return "\n".join(lines)
+
+    @property
+    def is_probe(self) -> bool:
+        return bool(self.asked)
 
     @property
     def as_written(self) -> Graph:

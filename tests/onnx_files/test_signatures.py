@@ -85,6 +85,22 @@ def test_lengths_that_do_not_depend_on_each_other_share_a_probe():
     assert program.cache_info().misses == 3  # two rounds of probes, and the model
 
 
+def test_what_a_probe_has_computed_is_not_computed_again():
+    text = """g (float[4] x) => (float[?] y, float[4] waves, int64[1, ?] places) {
+        waves = Sin(x)  same = Identity(waves)  up = Relu(waves)  places = NonZero(up)
+        rows = Squeeze(places, zero)  zero = Constant<value_ints=[0]>()  picks = Gather(same, rows)
+        half = Constant<value_float=0.5>()  large = Greater(picks, half)
+        y = Compress(picks, large) }"""
+    program = jaxgraph.compile(jaxgraph.load(model(text)))
+    for x in ([1, -1, 0.1, 2], [-2, 2, 1.5, 0.2], [-1, -1, -1, 1]):
+        feed, waves = {"x": np.array(x, "f4")}, np.sin(x)
+        for outputs in (program(feed), program.bind(feed).outputs()):
+            np.testing.assert_allclose(outputs["y"], waves[waves > 0.5], 1e-6)
+            np.testing.assert_allclose(outputs["waves"], waves, 1e-6)
+            np.testing.assert_array_equal(outputs["places"], np.nonzero(waves > 0))
+    assert "Sin" not in {op.kind for op in program.prepare({0: (4,)}, feed).graph.ops}
+
+
 def test_dims_fix_axes_by_name():
     graph = jaxgraph.load(encoder(), dims={"batch": 2, "length": 3})
     assert graph.find("states").shape == (2, 3, 64)

@@ -29,10 +29,10 @@ from jaxgraph.compiler.execution.constants import Constants
 from jaxgraph.compiler.execution.executable import Executable
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.programs import pickling
+from jaxgraph.compiler.programs.findings import Findings
 from jaxgraph.frontend.open_axes import trace_at
 from jaxgraph.graph import DType, Graph, GraphError, Shape, Tensor
-from jaxgraph.graph.model import Known
-from jaxgraph.graph.templates import SEED, NeedsInput, known_key
+from jaxgraph.graph.templates import SEED, NeedsInput
 from jaxgraph.ops import storage
 
 
@@ -153,7 +153,7 @@ class Program:
         if twin := self._twin_for(inputs):
             return twin.bind(inputs)
         arrays, shapes = self._accept(self.inputs, inputs)
-        executable = self._for_inputs(shapes, arrays, bound=True)
+        executable, _ = self._for_inputs(shapes, arrays, bound=True)
         return Bound(executable, arrays, output_names(self.graph, inputs))
 
     def executable(self, inputs: Arguments | None = None) -> Executable:
@@ -165,7 +165,7 @@ class Program:
             if twin := self._twin_for(inputs):
                 return twin.executable(inputs)
             arrays, shapes = self._accept(self.inputs, inputs)
-        return self._for_inputs(shapes, arrays, bound=True)
+        return self._for_inputs(shapes, arrays, bound=True)[0]
 
     def prepare(self, shapes: Mapping[int, Shape], values: Arguments | None = None) -> Executable:
         """Compile what a plain call runs at these shapes, which are given by tensor id.
@@ -173,7 +173,7 @@ class Program:
         A model whose shapes depend on its inputs' values needs those too.
         """
         arrays = self._accept(self.inputs, values)[0] if values else {}
-        return self._for_inputs({t.id: shapes[t.id] for t in self.inputs}, arrays, bound=False)
+        return self._for_inputs({t.id: shapes[t.id] for t in self.inputs}, arrays, bound=False)[0]
 
     def adopt_code(self, other: "Program") -> None:
         """Take what `other` has compiled. It may differ only in the values of its constants."""
@@ -222,8 +222,8 @@ class Program:
 
     def _validate_and_run(self, inputs: Arguments, call: Hashable) -> Results:
         arrays, shapes = self._accept(self.inputs, inputs)
-        executable = self._for_inputs(shapes, arrays, bound=False)
-        values = {i: self._reachable(array) for i, array in arrays.items()}
+        executable, kept = self._for_inputs(shapes, arrays, bound=False)
+        values = {i: self._reachable(array) for i, array in arrays.items()} | kept
         borrowed = not all(isinstance(x, jax.Array) for x in inputs.values())
         given, names = by_id(self.graph, inputs), output_names(self.graph, inputs)
         wide_ids = [i for i, x in given.items() if type(x) is np.ndarray and x.dtype == np.int64]
@@ -249,22 +249,26 @@ class Program:
         return at_shapes(self.graph, {**shapes, **self._constant_shapes})
 
     def _key(
-        self, shapes: Mapping[int, Shape], bound: bool, known: Known | None = None
+        self, shapes: Mapping[int, Shape], bound: bool, findings: Findings | None = None
     ) -> Hashable:
-        return tuple(shapes.values()), bound and self._permuted, known_key(known or {})
+        return tuple(shapes.values()), bound and self._permuted, findings.key if findings else ()
 
     def _for_inputs(
         self, shapes: Mapping[int, Shape], arrays: Mapping[int, Any], bound: bool
-    ) -> Executable:
-        """The values that decide a model's shapes join its signature, as tracing asks for them."""
+    ) -> tuple[Executable, dict[int, Any]]:
+        """With the further inputs that probes have made for it. A `bound` one needs none.
+
+        The values that decide a model's shapes join its signature, as tracing asks for them.
+        """
+        findings = Findings()
         if not self.graph.template:
-            return self._executable(shapes, bound)
-        at_hand, probed = {**self._constants.given, **arrays}, dict[str, Any]()
+            return self._executable(shapes, bound, findings), {}
+        at_hand = {**self._constants.given, **arrays}
         while True:
             deciding = (t for t in self._deciding if t.id in at_hand)
-            known = {t.name: storage.on_host(at_hand[t.id], t.dtype) for t in deciding} | probed
+            findings.known |= {t.name: storage.on_host(at_hand[t.id], t.dtype) for t in deciding}
             try:
-                executable = self._executable(shapes, bound, known)
+                executable = self._executable(shapes, bound, findings)
             except NeedsInput as needed:
                 with self._lock:
                     self._misses -= 1
@@ -272,21 +276,21 @@ class Program:
                 if needed.tensor.id not in at_hand:
                     raise
                 continue
+            kept = findings.inputs_of(executable.graph)
             if not executable.graph.is_probe:
-                return executable
+                return executable, kept
             if missing := [t for t in self.inputs if t.id not in arrays]:
                 raise NeedsInput(missing[0])
             executable.prepare(bound=False)
-            values = {i: self._reachable(array) for i, array in arrays.items()}
-            results = executable.run(values, borrowed=True)
-            probed |= {t.name: np.array(results[t.id]) for t in executable.graph.outputs}
+            values = {i: self._reachable(array) for i, array in arrays.items()} | kept
+            findings.add(executable.graph, executable.run(values, borrowed=True), keeps=not bound)
 
     def _executable(
-        self, shapes: Mapping[int, Shape], bound: bool, known: Known | None = None
+        self, shapes: Mapping[int, Shape], bound: bool, findings: Findings
     ) -> Executable:
         """Threads take turns at a signature, so one whose compile fails leaves it to the next."""
         forks.refuse_if_forked()
-        key = self._key(shapes, bound, known)
+        key = self._key(shapes, bound, findings)
         with self._lock:
             turn = self._compiling.setdefault(key, threading.Lock())
         with turn:
@@ -297,21 +301,21 @@ class Program:
                 else:
                     self._misses += 1
             if not executable:
-                return self._build(key, shapes, bound, known or {})
+                return self._build(key, shapes, bound, findings)
         for partition in executable.partitions:
             events.emit(events.Event("compile", partition, 0.0, cache_hit=True))
         executable.prepare(bound)
         return executable
 
     def _build(
-        self, key: Hashable, shapes: Mapping[int, Shape], bound: bool, known: Known
+        self, key: Hashable, shapes: Mapping[int, Shape], bound: bool, findings: Findings
     ) -> Executable:
         """Compile outside the program's lock, so that other signatures keep running."""
         declared = bound and self._permuted
         if self.graph.template:
             callers = {i: s for i, s in self._constant_shapes.items() if i not in self._carried}
-            graph = trace_at(self.graph, {**shapes, **callers}, known)
-            constants = self._constants.for_trace(graph, shapes)
+            graph = trace_at(self.graph, {**shapes, **callers}, findings.known, findings.kept)
+            constants = self._constants.for_trace(graph, {*shapes, *findings.inputs_of(graph)})
         else:
             graph, constants = self._graph_at(shapes), self._constants
         executable = Executable(graph, constants, self.options, declared)

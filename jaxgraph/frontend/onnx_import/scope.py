@@ -31,10 +31,6 @@ _MISFITS = (
 )
 
 
-class AllFound(Exception):
-    """Ends a trace that was made only for some values inside the model."""
-
-
 class NodeError(GraphError):
     """One that names its node already."""
 
@@ -45,17 +41,12 @@ class Trace:
 
     model: ir.Model
     known: Mapping[str, Known]
-    wanted: dict[str, Value | None]  # by key, those that are asked for in the outputs' place
+    kept: Mapping[str, Array]  # by name, what earlier probes have computed
+    worth_keeping: dict[str, Value] = field(default_factory=dict)  # from inside nodes
     inputs: list[Value] = field(default_factory=list)
     failures: list[list[Array]] = field(default_factory=list)  # for each body that is open
     seed: Value | None = None
     nodes: int = 0
-
-    def offer(self, value: Value) -> None:
-        if value.key in self.wanted:
-            self.wanted[value.key] = value
-            if all(self.wanted.values()):
-                raise AllFound
 
     def numbers(self, value: Value) -> Known:
         if value.numbers is not None:
@@ -67,8 +58,7 @@ class Trace:
         elif value.key in self.known:
             numbers = np.asarray(self.known[value.key], value.dtype).reshape(value.shape)
         else:
-            self.offer(value)
-            raise NeedsValue(value.key)
+            raise NeedsValue(value)
         value.numbers = np.asarray(numbers)
         return value.numbers
 
@@ -88,33 +78,19 @@ class Scope:
     def run(self, nodes: Iterable[ir.Node], outputs: Sequence[ir.Value]) -> list[Value | None]:
         if self.depth > _MOST_NESTED:
             raise GraphError(f"functions and subgraphs nest more than {_MOST_NESTED} deep")
-        asked, waiting = list[str](), set[ir.Value | None]()
-        for node in _needed(list(nodes), outputs):
-            if waiting and not waiting.isdisjoint(_read_by(node)):
-                waiting.update(node.outputs)
-                continue
-            self.trace.nodes += 1
-            if self.trace.nodes > _MOST_NODES:
-                raise NodeError(f"the model unrolls into more than {_MOST_NODES} nodes")
-            try:
-                results = Call(self, node).results()
-            except NeedsValue as needed:
-                if self.depth:
-                    raise
-                # Each round of questions costs a compile, so find all that can be asked now.
-                asked += needed.names
-                waiting.update(node.outputs)
-                continue
-            for output, value in zip(node.outputs, results, strict=False):
-                self.values[output] = value
-                if value and not value.key:
-                    value.key = f"{self.prefix}{output.name}"
-                    value.in_body = bool(self.trace.failures)
-                if value and not self.prefix and output.name in self.trace.wanted:
-                    self.trace.offer(replace(value, key=output.name))
-        if asked:
-            raise NeedsValue(*dict.fromkeys(asked))
+        for node in needed(list(nodes), outputs):
+            self.step(node)
         return [self.read(output) for output in outputs]
+
+    def step(self, node: ir.Node) -> None:
+        self.trace.nodes += 1
+        if self.trace.nodes > _MOST_NODES:
+            raise NodeError(f"the model unrolls into more than {_MOST_NODES} nodes")
+        for output, value in zip(node.outputs, Call(self, node).results(), strict=False):
+            self.values[output] = value
+            if value and not value.key:
+                value.key = f"{self.prefix}{output.name}"
+                value.in_body = bool(self.trace.failures)
 
     def read(self, value: ir.Value | None) -> Value | None:
         if value is None or not value.name:
@@ -124,17 +100,17 @@ class Scope:
         return self.values[value]
 
 
-def _needed(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.Node]:
+def needed(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.Node]:
     """Exporters leave nodes that nothing reads, and these might ask for values."""
-    read, needed = set[ir.Value | None](outputs), []
+    read, found = set[ir.Value | None](outputs), []
     for node in reversed(nodes):
         if not read.isdisjoint(node.outputs):
-            needed.append(node)
-            read.update(_read_by(node))
-    return needed[::-1]
+            found.append(node)
+            read.update(read_by(node))
+    return found[::-1]
 
 
-def _read_by(node: ir.Node) -> Iterator[ir.Value | None]:
+def read_by(node: ir.Node) -> Iterator[ir.Value | None]:
     yield from node.inputs
     for graph in functions.subgraphs([node]):
         yield from graph.outputs
@@ -274,6 +250,13 @@ class Call:
         if not value.key:
             value.key, value.in_body = f"{self._key}:{label}", bool(trace.failures)
         return trace.numbers(value)
+
+    def kept(self, x: Array, label: str) -> Array:
+        trace, key = self.scope.trace, f"{self._key}:{label}"
+        if trace.failures:
+            return x
+        trace.worth_keeping[key] = Value.of(x)
+        return trace.kept.get(key, x)
 
     def is_input(self, value: Value) -> bool:
         return value in self.scope.trace.inputs

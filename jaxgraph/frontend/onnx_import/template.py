@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -26,7 +26,7 @@ _TRACES_KEPT = 4  # whoever sizes a signature traces it just before a program do
 
 def model_graph(model: ir.Model, source: str = "", dims: Mapping[str, int] | None = None) -> Graph:
     if missing := missing_ops(model):
-        hint = "docs/onnx.md lists what is supported"
+        hint = "docs/onnx-ops.md lists what is supported"
         raise GraphError(f"it has ops that are not supported: {', '.join(missing)}", hint=hint)
     _add_seed(model)
     template = OnnxTemplate(model)
@@ -63,29 +63,25 @@ class OnnxTemplate:
                 tensor.ClearField("raw_data")
         return _restored, (proto.SerializeToString(), weights)
 
-    def trace(self, shapes: Mapping[int, Shape], known: Known) -> Graph:
-        key = tuple(sorted(shapes.items())), known_key(known)
+    def trace(self, shapes: Mapping[int, Shape], known: Known, kept: Sequence[Tensor]) -> Graph:
+        key = tuple(sorted(shapes.items())), known_key(known), tuple(t.name for t in kept)
         with self._lock:
             if key not in self._traces:
-                self._traces[key] = self._renumbered(self._traced(shapes, known))
+                self._traces[key] = self._renumbered(self._traced(shapes, known, kept))
                 if len(self._traces) > _TRACES_KEPT:
                     del self._traces[next(iter(self._traces))]
             return self._traces[key]
 
-    def _traced(self, shapes: Mapping[int, Shape], known: Known) -> Graph:
+    def _traced(self, shapes: Mapping[int, Shape], known: Known, kept: Sequence[Tensor]) -> Graph:
         require_unchanged(self.ports.values.values())
         ports = self.ports.tensors
         for tensor_id, shape in shapes.items():
             check_size(ports[tensor_id].with_shape(shape))
         by_name = {ports[i].name: shape for i, shape in shapes.items()}
         try:
-            return to_graph(self._model, by_name, known)
+            return to_graph(self._model, by_name, known, kept)
         except NeedsValue as needed:
-            if not known.keys().isdisjoint(asked := needed.names):
-                raise
-        if inputs := [name for name in asked if name in by_name]:
-            raise NeedsInput(self._inputs[inputs[0]])
-        return replace(to_graph(self._model, by_name, known, asked), is_probe=True)
+            raise NeedsInput(self._inputs[needed.value.key]) from None
 
     def _renumbered(self, graph: Graph) -> Graph:
         outputs = () if graph.is_probe else zip(graph.outputs, self.ports.outputs, strict=True)

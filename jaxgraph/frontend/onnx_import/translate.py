@@ -2,7 +2,6 @@
 
 from collections import ChainMap, Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +13,10 @@ from jaxgraph.frontend.jax_import.entry import with_outputs
 from jaxgraph.frontend.jax_import.importer import import_jaxpr
 from jaxgraph.frontend.onnx_import import functions
 from jaxgraph.frontend.onnx_import.ops import OPS
-from jaxgraph.frontend.onnx_import.scope import AllFound, Scope, Trace
+from jaxgraph.frontend.onnx_import.probing import run_until_asked
+from jaxgraph.frontend.onnx_import.scope import Scope, Trace
 from jaxgraph.frontend.onnx_import.values import Known, NeedsValue, Value, numpy_type
-from jaxgraph.graph import Graph, GraphError, Shape
+from jaxgraph.graph import Graph, GraphError, Shape, Tensor
 from jaxgraph.graph.templates import SEED
 
 __all__ = ["NeedsValue", "missing_ops", "to_graph"]
@@ -48,12 +48,12 @@ def to_graph(
     model: ir.Model,
     shapes: Mapping[str, Shape],
     known: Mapping[str, Known],
-    outputs: Sequence[str] | None = None,
+    kept: Sequence[Tensor],
 ) -> Graph:
     """The model at these shapes of its inputs. Its initializers are constants that carry values.
 
-    Where a shape depends on numbers that are not in `known`, it raises `NeedsValue`. Unless that
-    names an input, the graph with this name in `outputs` computes them.
+    Where a shape depends on numbers that are not in `known`, it is a probe, or raises `NeedsValue`
+    if they are an input's. What earlier probes have `kept` follows the inputs.
     """
     opsets = functions.opsets_of(model.opset_imports)
     newest = onnx.defs.onnx_opset_version()
@@ -65,45 +65,49 @@ def to_graph(
     graph = model.graph
     sources = dict.fromkeys([*graph.inputs, *graph.initializers.values()])
     ports = [x for x in sources if x.name in shapes or x.const_value is None]
-    names = [x.name or "" for x in graph.outputs] if outputs is None else list(outputs)
     specs = [jax.ShapeDtypeStruct(_shape(x, shapes), _port_type(x)) for x in ports]
+    kept_specs = [jax.ShapeDtypeStruct(t.shape, t.dtype.numpy) for t in kept]
     declared = [_port_type(x) for x in graph.outputs if x.type is not None]
+    names, questions = list[str](), list[str]()
 
-    def function(*tracers: jax.Array) -> list[jax.Array]:
-        trace = Trace(model, known, dict.fromkeys(outputs or ()))
+    def function(tracers: list[jax.Array], earlier: list[jax.Array]) -> list[jax.Array]:
+        trace = Trace(model, known, {t.name: x for t, x in zip(kept, earlier, strict=True)})
         trace.inputs = [
             Value(tracer=y, key=x.name or "") for x, y in zip(ports, tracers, strict=True)
         ]
         given: dict[ir.Value, Value | None] = dict(zip(ports, trace.inputs, strict=True))
-        values = ChainMap(given, dict(_initializers(model, given)))
+        scope = Scope(trace, ChainMap(given, dict(_initializers(model, given))), opsets)
         if SEED in graph.initializers:
-            trace.seed = values[graph.initializers[SEED]]
-        with suppress(AllFound):
-            for value in trace.inputs:
-                trace.offer(value)
-            results = Scope(trace, values, opsets).run(graph, graph.outputs)
-        results = results if outputs is None else [trace.wanted[name] for name in names]
-        if absent := [
-            n for n, x in zip(names, results, strict=True) if not x or x.items is not None
-        ]:
-            raise GraphError(f"the model gives no tensor {absent[0]!r}")
-        return [value.traced for value in results if value]
+            trace.seed = scope.values[graph.initializers[SEED]]
+        asked, to_keep = run_until_asked(scope, graph)
+        if value := next((x for x in asked.values() if x in trace.inputs), None):
+            raise NeedsValue(value)
+        results = list((asked | to_keep).items()) or [_output(scope, x) for x in graph.outputs]
+        questions.extend(asked)
+        names.extend(name for name, _ in results)
+        return [value.traced for _, value in results]
 
     with (
         jax.enable_x64(True),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
     ):
-        closed = jax.make_jaxpr(function)(*specs)
-        body = import_jaxpr(closed, [x.name or "" for x in ports], scopes_alone=True)
+        closed = jax.make_jaxpr(function)(specs, kept_specs)
+        body = import_jaxpr(closed, [x.name or "" for x in (*ports, *kept)], scopes_alone=True)
     if not body.results:
         raise GraphError("the model has no outputs")
-    if outputs is None and len(declared) == len(names):
+    if not questions and len(declared) == len(names):
         for name, dtype, result in zip(names, declared, body.results, strict=True):
             if result.dtype.numpy != dtype:
                 cause = f"output {name!r} is declared as {dtype}, but is {result.dtype.numpy}"
                 raise GraphError(cause)
-    return _without_unread_constants(with_outputs(body, names))
+    return replace(_without_unread_constants(with_outputs(body, names)), asked=tuple(questions))
+
+
+def _output(scope: Scope, port: ir.Value) -> tuple[str, Value]:
+    if (value := scope.read(port)) is None or value.items is not None:
+        raise GraphError(f"the model gives no tensor {port.name!r}")
+    return port.name or "", value
 
 
 def _without_unread_constants(graph: Graph) -> Graph:

@@ -23,11 +23,10 @@ _MOST_FOLDED_POSITIONS, _MOST_FOLDED_WEIGHTS = 1 << 10, 16  # elements of an ope
 class NeedsValue(GraphError):
     """A shape depends on numbers that only a call has."""
 
-    def __init__(self, name: str, *others: str) -> None:
-        super().__init__(
-            f"a shape depends on the value of {name!r}", hint="give the model real inputs"
-        )
-        self.name, self.names = name, (name, *others)
+    def __init__(self, value: "Value") -> None:
+        hint = "give the model real inputs"
+        super().__init__(f"a shape depends on the value of {value.key!r}", hint=hint)
+        self.value = value
 
 
 @dataclass(eq=False)

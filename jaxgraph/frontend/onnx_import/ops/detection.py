@@ -20,6 +20,8 @@ from jaxgraph.frontend.onnx_import.values import Known, Value, lifted
 
 Tap = tuple[Array, Array]  # along one axis: positions, as floats, and their weights
 
+_FEW_BOXES, _MOST_PAIRS = 32, 1 << 24  # between these, comparing all pairs beats a loop over boxes
+
 
 def _taps(where: Array, mode: str = "linear") -> list[Tap]:
     if mode == "nearest":
@@ -183,8 +185,10 @@ def non_max_suppression(
     ends = (a - b / 2, a + b / 2) if center_point_box else (jnp.minimum(a, b), jnp.maximum(a, b))
     overlap = np.float32(0) if iou_threshold is None else iou_threshold.reshape(())
     alive = scores == scores if score_threshold is None else scores > score_threshold.reshape(())
-    select = functools.partial(_greedy, overlap=overlap, limit=limit)
+    in_pairs = limit >= _FEW_BOXES and scores.size * count <= _MOST_PAIRS
+    select = functools.partial(_at_once if in_pairs else _greedy, overlap=overlap, limit=limit)
     kept = jax.vmap(jax.vmap(select, (None, None, 0, 0)))(*ends, scores, alive).ravel()
+    kept = node.kept(kept, "boxes")
     slots = true_positions(kept >= 0, node)
     if not slots.size:
         return np.zeros((0, 3), np.int64)
@@ -196,14 +200,50 @@ def _greedy(
     low: Array, high: Array, scores: Array, alive: Array, overlap: Any, limit: int
 ) -> Array:
     """The boxes that one class keeps, best first, and then -1."""
-    areas = (high - low).prod(-1)
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         n, alive, kept = state
         best = lax.argmax(alive & (scores == jnp.where(alive, scores, -np.inf).max()), 0, np.int32)
-        shared = (jnp.minimum(high, high[best]) - jnp.maximum(low, low[best])).clip(0).prod(-1)
-        covered = (shared > 0) & (shared / (areas + areas[best] - shared) > overlap)
+        covered = _overlapping(low, high, low[best], high[best], overlap)
         return n + 1, (alive & ~covered).at[best].set(False), kept.at[n].set(best)
 
     start = jnp.zeros((), np.int32), alive, jnp.full(limit, -1, np.int32)
     return lax.while_loop(lambda state: (state[0] < limit) & state[1].any(), step, start)[2]
+
+
+def _at_once(
+    low: Array, high: Array, scores: Array, alive: Array, overlap: Any, limit: int
+) -> Array:
+    """The same from all pairs: a box stays unless a better one that stays covers it.
+
+    Each round settles at least the best box that is still open, and a few usually settle all.
+    """
+    order = lax.top_k(jnp.where(alive, scores, -np.inf), len(scores))[1]
+    low, high, alive = (picked(x, [order]) for x in (low, high, alive))
+    place = lax.iota(np.int32, len(order))
+    covers = _overlapping(low[:, None], high[:, None], low, high, overlap) & (
+        place < place[:, None]
+    )
+
+    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        return state[1], alive & ~(covers & state[1]).any(1)
+
+    stays = lax.while_loop(lambda state: (state[0] != state[1]).any(), step, (~alive, alive))[1]
+    slots = jnp.where(stays, lax.cumsum(stays.astype(np.int32)) - 1, np.int32(limit))
+    return jnp.full(limit, -1, np.int32).at[slots].set(order, mode="drop")
+
+
+def _overlapping(low: Array, high: Array, other_low: Array, other_high: Array, most: Any) -> Array:
+    """Whether the intersection over the union is above `most`."""
+
+    def area(sides: Array) -> Array:
+        return sides[..., 0] * sides[..., 1]
+
+    height, width = (
+        jnp.minimum(high[..., n], other_high[..., n]) - jnp.maximum(low[..., n], other_low[..., n])
+        for n in range(2)
+    )
+    shared = height.clip(0) * width.clip(0)
+    union = area(high - low) + area(other_high - other_low) - shared
+    is_above: Array = (shared > 0) & (shared / union > most)
+    return is_above

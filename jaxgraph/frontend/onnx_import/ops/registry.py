@@ -49,6 +49,9 @@ class Node(Protocol):
     def known(self, x: Any, label: str = "") -> Known:
         """The numbers of a `Value`, or of an array under a label. They join the signature."""
 
+    def kept(self, x: Array, label: str) -> Array:
+        """`x`, which is costly and leads to a `known` value. The probe for that hands it on."""
+
     def is_input(self, value: Value) -> bool: ...
 
     def random_key(self) -> Array:
