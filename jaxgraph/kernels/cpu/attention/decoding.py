@@ -88,7 +88,7 @@ class _Part:
             problem = replace(problem, scores=part.scores, values=part.values)
         self.problem, operand = problem, problem.keys.reshape(batches, 1, keys, depth)
         self.keys = Panels([operand], k.target.f32, TileShape(rows, 1), k.lanes)
-        queries = Matrix(problem.queries, self.keys, rows).pack(k, batch, 0, keep=False)
+        queries = Matrix(problem.queries, self.keys, rows).pack(k, batch, 0, stale=True)
         self.queries = [queries.row(i) for i in range(rows)]
         self.block = round_up(ceil_div(k.target.budgets.row_block, max(depth, columns)), k.lanes)
         self.scores = [k.scratch(DType.f32, self.block) for _ in range(rows)]
