@@ -137,6 +137,9 @@ def _spread(
         elif _keeps_scores(op, size):
             inner.append(op)
             reach(op)
+        elif op.outputs[0].size == size and all(x.kind == "Add" for x in inner):
+            if len(sources) == 1 and traits_of(op).form == "reduces":
+                break  # a norm: this is a residual stream, which runs through all later layers
     return inner, readers
 
 
