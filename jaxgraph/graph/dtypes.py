@@ -1,6 +1,7 @@
 """Element types, under oneDNN's names, and those that only a JAX function brings."""
 
 from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -33,15 +34,15 @@ class DType(StrEnum):
     def is_foreign(self) -> bool:
         return self in _FOREIGN
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         return _NUMPY[self]
 
-    @property
+    @cached_property
     def bits(self) -> int:
         return 4 if self in (DType.s4, DType.u4) else 8 * self.numpy.itemsize
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.startswith(("f", "bf"))
 

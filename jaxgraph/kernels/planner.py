@@ -1,6 +1,7 @@
 """Choose among a backend's candidates, and have the chosen ones write their steps."""
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,8 @@ from jaxgraph.kernels.precedents import Notes, Outcome, Precedents
 from jaxgraph.kernels.scope import Scope
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops import traits_of
+
+_SLIGHT_ELEMENTS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Problem:
     barriers: Collection[int]  # tensors that must reach memory
     is_divided: bool = True  # among partitions, by cuts, placements or the policy
     donors: Mapping[int, int] = field(default_factory=dict)  # as a `Scope` has them
+    folds_once: bool = False  # and not in every call, as in a function that is traced into another
 
 
 @dataclass
@@ -58,6 +62,13 @@ def select(backend: Backend, problem: Problem) -> Selection:
         if planner.scope.is_free(op):
             planner.settle(op)
     return planner.selection
+
+
+def _slight(problem: Problem) -> set[int]:
+    """Tensors of one type count together, since one kernel may pack them all."""
+    tensors = [t for t in problem.graph.tensors.values() if t.id in problem.constants]
+    counts = Counter((t.dtype, t.shape) for t in tensors if problem.folds_once)
+    return {t.id for t in tensors if 0 < counts[t.dtype, t.shape] * t.size <= _SLIGHT_ELEMENTS}
 
 
 def _rank(candidate: Candidate) -> tuple[bool, int, float]:
@@ -98,6 +109,7 @@ class _Planner:
             is_divided=problem.is_divided,
             donors=problem.donors,
             delays=self._delays,
+            slight=_slight(problem),
         )
 
     def settle(self, anchor: Op) -> None:

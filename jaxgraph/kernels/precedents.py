@@ -19,7 +19,7 @@ from jaxgraph.kernels.step import Step
 
 # The tables of a scope, by the kind of id that they take.
 BY_OP = ("positions", "op_ids", "taken", "covered", "delays")
-BY_TENSOR = ("orders", "constants", "barriers", "wanted", "donors")
+BY_TENSOR = ("orders", "constants", "barriers", "wanted", "donors", "slight")
 _MOST_KEPT = 12  # for anchors of one kind and shape
 
 

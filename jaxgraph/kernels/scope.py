@@ -30,6 +30,8 @@ class Scope:
     donors: Mapping[int, int] = field(default_factory=dict, kw_only=True)
     # By the id of a taken op, the position before which none of its candidate's steps run.
     delays: Mapping[int, int] = field(default_factory=dict, kw_only=True)
+    # Constants that are folded once, and too small to repay optimising a kernel that reads them.
+    slight: Container[int] = field(default=(), kw_only=True)
 
     def temporary(self, dtype: DType, *shape: int, order: Order = ()) -> Tensor:
         """A tensor that passes between two steps and is no part of the graph."""

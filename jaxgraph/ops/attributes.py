@@ -6,6 +6,7 @@ import numbers
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, cast, get_args, get_origin
 
 import jax
@@ -40,7 +41,7 @@ class Attribute:
         if not self.choices and self.type not in _DESCRIPTIONS:
             raise TypeError(f"{self.type} is no attribute type. {self.__doc__}")
 
-    @property
+    @cached_property
     def choices(self) -> tuple[str, ...]:
         return get_args(self.type) if get_origin(self.type) is Literal else ()
 
@@ -55,7 +56,11 @@ class Attribute:
                 return _scalar(self.type, value)
             if not isinstance(value, list | tuple | range | np.ndarray):
                 raise TypeError
-            items: list[Any] = [_scalar(get_args(self.type)[0], item) for item in value]
+            if self.type == Floats and all(type(item) is float for item in value):
+                with np.errstate(over="ignore"):  # at once, since scales come in thousands
+                    return tuple(np.array(value, np.float32).tolist())
+            kind = int if self.type == Ints else float
+            items: list[Any] = [_scalar(kind, item) for item in value]
             return tuple(items)
         except (TypeError, ValueError, OverflowError):
             wanted = " or ".join(self.choices) or _DESCRIPTIONS[self.type]
@@ -65,7 +70,7 @@ class Attribute:
 def _scalar(kind: type, value: Any) -> Attr:
     if kind is bool and value in (0, 1):
         return bool(value)
-    if kind is int and isinstance(value, numbers.Integral) and abs(int(value)) < 2**63:
+    if kind is int and isinstance(value, (int, numbers.Integral)) and abs(int(value)) < 2**63:
         return int(value)
     if kind is float and isinstance(value, numbers.Real):
         with np.errstate(over="ignore"):

@@ -128,6 +128,9 @@ def _spread(
                 seen.add(reader.id)
                 heapq.heappush(waiting, positions[reader.id])
 
+    def is_norm(op: Op) -> bool:
+        return op.outputs[0].size == size and traits_of(op).form == "reduces"
+
     for source in sources:
         reach(source)
     while waiting and len(inner) < _MAX_OPS:
@@ -137,9 +140,8 @@ def _spread(
         elif _keeps_scores(op, size):
             inner.append(op)
             reach(op)
-        elif op.outputs[0].size == size and all(x.kind == "Add" for x in inner):
-            if len(sources) == 1 and traits_of(op).form == "reduces":
-                break  # a norm: this is a residual stream, which runs through all later layers
+        elif is_norm(op) and len(sources) == 1 and all(x.kind == "Add" for x in inner):
+            break  # this is a residual stream, which runs through all later layers
     return inner, readers
 
 

@@ -39,6 +39,7 @@ def make_plan(
     options: Options,
     declared: bool,
     donors: Mapping[int, int] | None = None,
+    folds_once: bool = True,
 ) -> Plan:
     """`donors` has, by the id of an output, that of the input whose buffer it will get."""
     orders = memory_orders(graph, constants, declared)
@@ -47,9 +48,8 @@ def make_plan(
     claimed = implemented(graph, options)
     effects = [op.outputs[-1] for op in graph.ops if traits_of(op).has_effects]
     folded_ops = fold_constants(graph.ops, constants, kept_live=effects)
-    chosen = _select(
-        graph, folded_ops, options, orders, devices, claimed, _through_views(graph, donors or {})
-    )
+    donors = _through_views(graph, donors or {})
+    chosen = _select(graph, folded_ops, options, orders, devices, claimed, donors, folds_once)
     loops = _control_flow([op for op in graph.ops if op.id not in chosen.covered], options)
     ordered = _in_order(graph, [*claimed, *chosen.steps, *loops])
     steps = needed(ordered, (t.id for t in graph.outputs))
@@ -70,7 +70,7 @@ def plan_body(
     constants = {*body.graph.values, *(t.id for t in body.graph.inputs[:invariants])}
     graph, options = optimized(body.graph, constants, options)
     by_id = {body.results[n].id: body.graph.inputs[m].id for n, m in (donors or {}).items()}
-    plan = make_plan(graph, constants, options, declared=False, donors=by_id)
+    plan = make_plan(graph, constants, options, declared=False, donors=by_id, folds_once=False)
     steps: Sequence[Step] = plan.steps
     if not any(map(_calls_python, graph.ops)):  # an exception would strand the arena
         backend = backend_for(find_device(options.engine))
@@ -115,6 +115,7 @@ def _select(
     devices: Mapping[int, Device],
     claimed: Sequence[Step],
     donors: Mapping[int, int],
+    folds_once: bool,
 ) -> Selection:
     """Each backend's choices, for its ops that no user's step has `claimed`."""
     barriers = {t.id for t in graph.outputs}.union(options.cuts)
@@ -139,7 +140,15 @@ def _select(
         backend = backend_for(devices[ops[0].id], use_kernels, options.winograd, options.threads)
         known = {**orders, **selection.orders}
         problem = Problem(
-            graph, ops, on_constants, known, folding.constants, barriers, is_divided, donors
+            graph,
+            ops,
+            on_constants,
+            known,
+            folding.constants,
+            barriers,
+            is_divided,
+            donors,
+            folds_once,
         )
         selection.add(
             artefacts.selection(options.disk if ours_alone else NO_CACHE, backend, problem)

@@ -213,7 +213,7 @@ class Call:
                 keywords[name] = Value.of(np.array(value)) if is_value else np.array(value)
         if "node" in entry.parameters:
             keywords["node"] = self
-        forms = [form_of(entry.parameter(n)) for n in range(len(arguments))]
+        forms = [entry.form(n) for n in range(len(arguments))]
         data = [x for x, form in zip(arguments, forms, strict=True) if x and form == "traced"]
         may_fold = entry.folds and all(x.is_small for x in data)
         folds = may_fold and all(x.numbers is not None for x in data)
@@ -223,7 +223,8 @@ class Call:
                 return value
             return self.known(value) if form == "known" or folds else value.traced
 
-        with np.errstate(all="ignore"):
+        # JAX would trace each of its functions anew at each shape. An op that folds has no loops.
+        with np.errstate(all="ignore"), jax.disable_jit() if entry.folds else nullcontext():
             returned = entry.function(*map(operand, arguments, forms), **keywords)
         listed = returned if isinstance(returned, list | tuple) else [returned]
         results = [None if x is None else Value.of(x) for x in listed]

@@ -93,8 +93,10 @@ class OnnxTemplate:
         fresh = itertools.count(len(self.ports.inputs) + len(self.ports.outputs))
         ids |= {i: next(fresh) for i in graph.tensors if i not in ids}
 
+        renumbered = {i: replace(t, id=ids[i]) for i, t in graph.tensors.items()}
+
         def moved(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            return tuple(replace(t, id=ids[t.id]) for t in tensors)
+            return tuple([renumbered[t.id] for t in tensors])
 
         return replace(
             graph,

@@ -1,6 +1,6 @@
 """A CPU's candidates: generated kernels, whose cost is in cycles of one core."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache, partial, wraps
@@ -78,7 +78,7 @@ class CpuBackend:
         if self._target and threads:
             self._target = _with_threads(self._target, int(threads))
         self._winograd = winograd
-        self._traced: dict[str, Any] = {}
+        self._traced: dict[Hashable, Any] = {}
         self._reducing: dict[int, bool] = {}
 
     @property

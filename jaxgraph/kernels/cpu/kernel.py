@@ -15,6 +15,7 @@ from jaxgraph.kernels.cpu.expr.rules import RULES
 from jaxgraph.kernels.cpu.expr.view import View, offset_along
 from jaxgraph.kernels.cpu.runtime.calls import KernelCall
 from jaxgraph.kernels.cpu.runtime.code import Code
+from jaxgraph.kernels.cpu.runtime.jit import UNOPTIMISED
 from jaxgraph.kernels.cpu.runtime.scheduler import KEPT_SCRATCH
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.vector.indices import round_up, unravel
@@ -310,8 +311,11 @@ class KernelBuilder(IrFunction):
             for work in (self.target.costs.waiting_thread_work, self.target.costs.thread_work)
         )
         text = module([self], "\n".join(self._globals))
-        code = Code.of(text, self.target, tasks, self._scratch_bytes, *threads)
         outputs, inputs = self._outputs, tuple(self._slots[len(self._outputs) :])
+        is_packing = all(t.id not in self._scope.graph.tensors for t in outputs)
+        if is_packing and inputs and all(t.id in self._scope.slight for t in inputs):
+            text = UNOPTIMISED + text
+        code = Code.of(text, self.target, tasks, self._scratch_bytes, *threads)
         reads, writes = ([self._scope.order(t) for t in side] for side in (inputs, outputs))
         aliases = {
             n: outputs.index(self._overwritten[t.id])

@@ -177,7 +177,7 @@ class Region:
         return False
 
     def _elementwise(self, op: Op, read: Callable[[Tensor], Expr]) -> Expr:
-        if len(op.outputs) != 1 or self.scope.reduces(op):
+        if not self.scope.is_elementwise(op):
             raise Declined(f"{op.kind} is not elementwise")
         return self.apply(op, read)[0]
 

@@ -1,5 +1,6 @@
 """A graph as the CPU's kernels see it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +13,17 @@ from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.target.costs import Costs
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.scope import Scope
+from jaxgraph.ops import reduction_length, traits_of
 from jaxgraph.ops.jaxprs import jaxpr_of
+
+_FEW_TERMS = 16  # an op may spell out a reduction of so many
 
 
 @dataclass(frozen=True)
 class CpuScope(Scope):
     target: Target
     winograd: bool | str
-    traced: dict[str, Any]  # remembers the jaxpr of each op
+    traced: dict[Hashable, Any]  # remembers the jaxpr of each op
     reducing: dict[int, bool]  # and by op id, what `reduces` found
 
     @property
@@ -52,9 +56,17 @@ class CpuScope(Scope):
             self.reducing[op.id] = bool(reductions(results))
         return self.reducing[op.id]
 
+    def is_elementwise(self, op: Op) -> bool:
+        """Declines an op that has no expression, unless its traits answer without a trace."""
+        traits = traits_of(op)
+        is_long = traits.form == "reduces" and traits.terms and reduction_length(op) > _FEW_TERMS
+        if len(op.outputs) != 1 or (traits.built_in and (traits.product or is_long)):
+            return False
+        return not self.reduces(op)
+
     def jaxpr(self, op: Op) -> Any:
         types = [(t.dtype, t.shape, t.order) for t in (*op.inputs, *op.outputs)]
-        if (key := repr((op.kind, op.attrs, types))) not in self.traced:
+        if (key := (op.kind, repr(op.attrs), *types)) not in self.traced:
             self.traced[key] = jaxpr_of(op, self.graph.fpmath)
         return self.traced[key]
 

@@ -242,15 +242,14 @@ def _unpacked(packed: Value, bits: int, shape: Shape) -> Array:
 
     def unpack(x: Either) -> Either:
         rows = x.reshape(math.prod(shape[:-1]), -1)
-        parts = [rows >> shift & np.uint8(2**bits - 1) for shift in range(0, 8, bits)]
-        codes = xp(x).stack(parts, -1).reshape(len(rows), -1)[:, : shape[-1]].reshape(shape)
-        return (
-            codes
-            if bits == 8
-            else codes.view(DType.u4.numpy)
-            if xp(x) is np
-            else codes.astype("uint4")
-        )
+        if xp(x) is np and bits == 4:  # three times as fast as stacking
+            pairs = rows.astype(np.uint16, order="C")
+            codes = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+        else:
+            parts = [rows >> shift & np.uint8(2**bits - 1) for shift in range(0, 8, bits)]
+            codes = xp(x).stack(parts, -1).reshape(len(rows), -1)
+        codes = codes[:, : shape[-1]].reshape(shape)
+        return codes.view(DType.u4.numpy) if xp(x) is np else codes.astype("uint4")
 
     if packed.numbers is None or bits == 8:
         codes: Array = packed.traced.reshape(shape) if bits == 8 else unpack(packed.traced)

@@ -86,11 +86,15 @@ class OnnxOp:
         """An op with `**attrs` hands them on to a function that names them."""
         return attribute != "node" and (attribute in self.parameters or "attrs" in self.parameters)
 
-    def parameter(self, position: int) -> inspect.Parameter:
+    @cached_property
+    def _forms(self) -> list[Form]:
+        return list(map(form_of, self.inputs))
+
+    def form(self, position: int) -> Form:
         if position < len(self.inputs):
-            return self.inputs[position]
+            return self._forms[position]
         if self.inputs and self.inputs[-1].kind is inspect.Parameter.VAR_POSITIONAL:
-            return self.inputs[-1]
+            return self._forms[-1]
         raise GraphError(f"input {position} is not supported")
 
 
@@ -155,8 +159,9 @@ def ints(values: Any) -> list[int]:
 
 def one_type(*arrays: Any) -> None:
     """JAX would promote them."""
-    if len(types := {str(x.dtype) for x in arrays}) > 1:
-        raise GraphError(f"its inputs must have one type, but have {', '.join(sorted(types))}")
+    if len(types := {x.dtype for x in arrays}) > 1:
+        listed = ", ".join(sorted(map(str, types)))
+        raise GraphError(f"its inputs must have one type, but have {listed}")
 
 
 def traced_if_large(x: Either, shape: Ints) -> Either:

@@ -6,6 +6,7 @@ import math
 import weakref
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -97,15 +98,30 @@ class Expr:
 
     def nodes(self, known: Container[Hashable] = (), whole: Container[str] = ()) -> list[Expr]:
         """Each node once, after its operands, but none below a `known` node or a `whole` op."""
+        if not (known or whole):
+            return [*self._below, self]
+        return self._walk(known, whole)
+
+    @cached_property
+    def _below(self) -> list[Expr]:
+        """Without itself, as a circle would keep it until the next collection."""
+        return self._walk((), ())[:-1]
+
+    def _walk(self, known: Container[Hashable], whole: Container[str]) -> list[Expr]:
+        if self in known or self.op in whole:
+            return [self]
         ordered: dict[Expr, None] = {}
-        stack = [self]
+        stack = [(self, iter(self.args))]
         while stack:
-            top = stack[-1]
-            is_closed = top in known or top.op in whole
-            waiting = [] if is_closed else [x for x in top.args if x not in ordered]
-            stack += reversed(waiting)
-            if not waiting:
-                ordered[stack.pop()] = None
+            for x in stack[-1][1]:
+                if x in ordered:
+                    continue
+                if x.args and x not in known and x.op not in whole:
+                    stack.append((x, iter(x.args)))
+                    break
+                ordered[x] = None
+            else:
+                ordered[stack.pop()[0]] = None
         return list(ordered)
 
     def views(self, *ops: str) -> list[View]:
@@ -237,7 +253,7 @@ def node(
     view: View | None = None,
 ) -> Expr:
     key = (op, kind, shape, args, repr(payload) if op == "literal" else payload, view)  # for -0.0
-    return _nodes.setdefault(key, Expr(op, kind, shape, args, payload, view))
+    return _nodes.get(key) or _nodes.setdefault(key, Expr(op, kind, shape, args, payload, view))
 
 
 def kind_of(dtype: DType) -> Kind:

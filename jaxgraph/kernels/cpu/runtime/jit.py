@@ -9,6 +9,8 @@ import llvmlite.binding as llvm
 
 from jaxgraph.kernels.cpu.target.description import Target
 
+UNOPTIMISED = "; unoptimised\n"  # a text that starts so compiles in a quarter of the time
+
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 llvm.initialize_native_asmparser()
@@ -75,9 +77,9 @@ def _emit_object(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
         library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
-def _machine(target: Target) -> llvm.TargetMachine:
+def _machine(target: Target, level: int = 2) -> llvm.TargetMachine:
     return llvm.Target.from_default_triple().create_target_machine(
-        target.cpu, target.features, opt=2, jit=True
+        target.cpu, target.features, opt=level, jit=True
     )
 
 
@@ -85,15 +87,16 @@ def _machine(target: Target) -> llvm.TargetMachine:
 def _optimised(
     text: str, target: Target, on_parsed: Callable[[], None] = lambda: None
 ) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
+    is_quick = text.startswith(UNOPTIMISED)
     # A context of its own, since LLVM frees types and constants only with their context.
     with (
         llvm.create_context() as context,
-        _machine(target) as machine,
+        _machine(target, 0 if is_quick else 2) as machine,
         llvm.parse_assembly(text, context) as module,
     ):
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+        tuning = llvm.create_pipeline_tuning_options(speed_level=0 if is_quick else 1)
         tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
         builder = llvm.create_pass_builder(machine, tuning)
         passes = builder.getModulePassManager()
