@@ -74,7 +74,7 @@ def infer_op(op: Op, *, fit_scales: bool = False) -> Op:
         if not all(t.known for t in op.inputs):
             return op
         op = replace(op, attrs=_fitted_attrs(op, fit_scales))
-        shapes = _trace(kind, _anonymous(op), tuple(op.attrs.items()))
+        shapes = _trace(kind, _anonymous(op), tuple(_without_values(op).items()))
         outputs = tuple(t.with_shape(shape) for t, shape in zip(op.outputs, shapes, strict=True))
         for tensor in outputs:
             check_size(tensor)
@@ -114,6 +114,18 @@ def _fitted_attrs(op: Op, fit_scales: bool) -> dict[str, Any]:
         if attrs["zps"]:
             attrs["zps"] = (attrs["zps"] + (0,) * channels)[:channels]
     return attrs
+
+
+def _without_values(op: Op) -> Mapping[str, Any]:
+    """Its attributes. Layers differ in their scales and zero points, of which only 0 matters."""
+    if not traits_of(op).has_static_scales:
+        return op.attrs
+    scales, zeros = op.attrs["scales"], op.attrs["zps"]
+    plain = {
+        "scales": (float(0 not in scales),) * len(scales),
+        "zps": (int(any(zeros)),) * len(zeros),
+    }
+    return {**op.attrs, **plain}
 
 
 def _anonymous(op: Op) -> Op:

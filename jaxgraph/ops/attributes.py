@@ -59,6 +59,8 @@ class Attribute:
             if self.type == Floats and all(type(item) is float for item in value):
                 with np.errstate(over="ignore"):  # at once, since scales come in thousands
                     return tuple(np.array(value, np.float32).tolist())
+            if self.type == Ints and all(type(n) is int and abs(n) < 2**63 for n in value):
+                return tuple(value)
             kind = int if self.type == Ints else float
             items: list[Any] = [_scalar(kind, item) for item in value]
             return tuple(items)

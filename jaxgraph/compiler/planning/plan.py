@@ -139,17 +139,8 @@ def _select(
         use_kernels = options.kernels != "xla"
         backend = backend_for(devices[ops[0].id], use_kernels, options.winograd, options.threads)
         known = {**orders, **selection.orders}
-        problem = Problem(
-            graph,
-            ops,
-            on_constants,
-            known,
-            folding.constants,
-            barriers,
-            is_divided,
-            donors,
-            folds_once,
-        )
+        setting = is_divided, donors, folds_once
+        problem = Problem(graph, ops, on_constants, known, folding.constants, barriers, *setting)
         selection.add(
             artefacts.selection(options.disk if ours_alone else NO_CACHE, backend, problem)
         )

@@ -35,6 +35,7 @@ from jaxgraph.kernels.cpu.reduce.match import reduction
 from jaxgraph.kernels.cpu.runtime.arena import with_arena
 from jaxgraph.kernels.cpu.runtime.code import compiling_ahead, ffi_is_known, poisoning
 from jaxgraph.kernels.cpu.runtime.in_place import after_their_readers
+from jaxgraph.kernels.cpu.runtime.tables import varying_numbers
 from jaxgraph.kernels.cpu.runtime.unwritten import unwritten
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.target.description import Target
@@ -80,6 +81,7 @@ class CpuBackend:
         self._winograd = winograd
         self._traced: dict[Hashable, Any] = {}
         self._reducing: dict[int, bool] = {}
+        self._varying = frozenset[float]()
 
     @property
     def identity(self) -> str | None:
@@ -87,6 +89,7 @@ class CpuBackend:
 
     def anchors(self, scope: Scope, ops: Sequence[Op]) -> Iterator[Op]:
         """The heaviest first, so that they take in their neighbours."""
+        self._varying = varying_numbers(scope.graph.ops)
         ops = [op for op in ops if all(tensor.size for tensor in (*op.inputs, *op.outputs))]
         yield from (op for op in ops if op.kind in _FAMILIES)
         if self._target is None:
@@ -135,6 +138,7 @@ class CpuBackend:
             winograd=self._winograd,
             traced=self._traced,
             reducing=self._reducing,
+            varying=self._varying,
         )
 
 
