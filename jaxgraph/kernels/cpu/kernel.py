@@ -130,10 +130,10 @@ class KernelBuilder(IrFunction):
         self.do(f"store {self.lift(content)}, {self._scratch}")
         return stale
 
-    def prefetch(self, expr: Expr, index: Sequence[Index]) -> None:
+    def prefetch(self, expr: Expr, index: Sequence[Index], writes: bool = False) -> None:
         """Draw in the line at `index` of each buffer that is too large to have stayed in L2."""
         for x in expr.nodes():
-            if x.op != "load" or not x.view:
+            if not (x.view and (x.op == "load" or (writes and x.op == "place"))):
                 continue
             if x.view.elements * x.source.dtype.bits // 8 > self.target.budgets.resident:
                 (self.buffer(x.source) + x.view.offset(index)).prefetch()

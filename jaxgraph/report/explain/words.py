@@ -243,8 +243,8 @@ def profile_remarks(explanation: Explanation) -> Iterator[str]:
 def _why_above(kernel: KernelInfo, bound: str) -> str:
     if bound == "memory":
         return "data in a nearer cache, or an operand that is read only in part"
-    if "winograd" in kernel.impl or "paired" in kernel.impl:
-        return "operations are counted for the direct form, and Winograd's forms do fewer"
+    if any(form in kernel.impl for form in ("winograd", "paired", "strassen")):
+        return "operations are counted for the direct form, and the fast forms do fewer"
     if "attention" in kernel.impl:
         return "operations are counted for all scores, and blocks that are masked out are skipped"
     return "it beat the product that measured the peak"

@@ -28,6 +28,7 @@ from jaxgraph.kernels.cpu.gemm.paired import paired_method
 from jaxgraph.kernels.cpu.gemm.panels import Panels
 from jaxgraph.kernels.cpu.gemm.product import float_microkernel
 from jaxgraph.kernels.cpu.gemm.rhs import Packed, matrix_rhs
+from jaxgraph.kernels.cpu.gemm.strassen import strassen_method
 from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, Image, sliced
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.region import Region
@@ -189,10 +190,10 @@ def _methods(
         left, rhs = image.as_matrix(), partial(matrix_rhs, scope, layer.op, panels, image.rows)
         if method := chained(partial(matrix_lhs, scope.target, left, panels)):
             return method, None
-        paired = paired_method(scope, layer.op, left, panels)
-        return matrix_method(scope, name, left, panels, rhs), paired and replace(
-            paired, name="1x1" + paired.name
-        )
+        fast = paired_method(scope, layer.op, left, panels)
+        fast = fast or strassen_method(scope, layer.op, left, panels)
+        direct = matrix_method(scope, name, left, panels, rhs)
+        return direct, fast and replace(fast, name="1x1" + fast.name)
     write = partial(_write_on_band, scope, layer.op, image, panels)
     plain = Method(name, panels.cycles(scope.costs, image.rows), write)
     direct = chained(partial(_band, scope, image, panels)) or plain

@@ -36,17 +36,28 @@ class Epilogue:
         return min(sizes) if all(size % min(sizes) == 0 for size in sizes) else None
 
     def from_scratch(
-        self, k: KernelBuilder, sums: Pointer, stride: int, batch: Index, rows: Span, columns: Span
+        self,
+        k: KernelBuilder,
+        sums: Pointer,
+        stride: int,
+        batch: Index,
+        rows: Span,
+        columns: Span,
+        plane: int = 0,
     ) -> None:
-        """Finish a block of [row][column] sums."""
-        if self.is_transposed:
+        """Finish a block of [row][column] sums. Those of further operands follow, `plane` apart."""
+        names = {x.name for x in self.result.placeholders()}
+        if self.is_transposed and len(names) == 1:
             self._transposed_from_scratch(k, sums, stride, batch, rows, columns)
             return
         for i in k.range(rows[1]):
             for j, count in k.vectors(columns[1]):
-                value = (sums + (i * stride + j)).load()
+                place = sums + (i * stride + j)
+                given: Known = {
+                    replace(VALUE, number=n): (place + n * plane).load() for n in range(len(names))
+                }
                 index = [batch, rows[0] + i, columns[0] + j]
-                k.evaluate(self.result, index, Lanes(-1, count), {VALUE: value})
+                k.evaluate(self.result, index, Lanes(-1, count), given)
 
     def _transposed_from_scratch(
         self, k: KernelBuilder, sums: Pointer, stride: int, batch: Index, rows: Span, columns: Span

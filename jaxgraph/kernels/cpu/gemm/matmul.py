@@ -23,6 +23,7 @@ from jaxgraph.kernels.cpu.gemm.paired import paired_method
 from jaxgraph.kernels.cpu.gemm.panels import Panels
 from jaxgraph.kernels.cpu.gemm.product import Product, float_microkernel, with_bias
 from jaxgraph.kernels.cpu.gemm.rhs import matrix_rhs
+from jaxgraph.kernels.cpu.gemm.strassen import strassen_method
 from jaxgraph.kernels.cpu.region import Region
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.target.microkernel import MicroKernel
@@ -185,6 +186,8 @@ def _candidates(region: Region, form: _ProductForm, drawback: str = "") -> Itera
     if paired := paired_method(scope, op, left, panels):
         yield candidate(paired, drawback)
         drawback = drawback or (FORCED if scope.winograd == "always" else "")
+    if strassen := strassen_method(scope, op, left, panels):
+        yield candidate(strassen, drawback)
     name, rhs = form.microkernel.suffix, partial(matrix_rhs, scope, op, panels, rows)
     lhs = partial(matrix_lhs, target, left, panels)
     chained = chained_method(scope, op, name, panels, rows, form.zero_point, lhs)

@@ -7,8 +7,7 @@ third step taken directly, three steps cost two additions and two multiplication
 
 The sums only keep their precision if a and b are of one size. So in each block of the depth, each
 line (a row on the left, a column on the right) is scaled by a power of two. A tile is computed
-directly if one of its lines is not finite, is dominated by one value or is a filter that needs the
-direct form, or if its results are negligible beside their terms.
+directly if `lines.py` rules out one of its lines, or if its results are negligible.
 """
 
 import functools
@@ -20,8 +19,8 @@ from typing import NamedTuple
 
 from jaxgraph.graph import DType, Op
 from jaxgraph.kernels.cpu.expr.nodes import Expr
+from jaxgraph.kernels.cpu.gemm import lines
 from jaxgraph.kernels.cpu.gemm.epilogue import Epilogue
-from jaxgraph.kernels.cpu.gemm.filters import columns_need_direct_form, row_needs_direct_form
 from jaxgraph.kernels.cpu.gemm.lhs import Matrix, RowBlock, Runs, choose_mc
 from jaxgraph.kernels.cpu.gemm.method import Method
 from jaxgraph.kernels.cpu.gemm.nest import multiply
@@ -36,11 +35,6 @@ from jaxgraph.kernels.cpu.vector.ir import Index, IrValue, Variable
 from jaxgraph.kernels.cpu.vector.pointer import Pointer
 from jaxgraph.kernels.step import Step
 
-# The largest result of a line in a tile, against a typical one. Neighbouring rows are
-# often alike, so a column's few results are small together far more often than a row's are.
-_NEGLIGIBLE_ROW, _NEGLIGIBLE_COLUMN = 1 / 4, 1 / 512
-_DOMINANT = 0.75  # one value's share of its line's squares
-_SPARSE_DATA = 7 / 8  # zeros in a row that changes. Rectified data has fewer, and is no filter
 _PATIENCE = 2  # sound tiles in a row, after an unsound one, before pairs are tried again
 _SQUARES = 2.0**80  # a line's mean square is brought to 1 from this far off, either way
 
@@ -95,13 +89,12 @@ def _sign(step: int) -> float:
     return -1.0 if step % 6 == 3 else 1.0
 
 
-def _measured(squares: IrValue, peak: IrValue, steps: int, needs_direct: IrValue) -> _Terms:
-    """From a line's sum of squares and its largest size. The correction so far is 0 or NaN."""
-    k, mean = squares.k, squares * (1 / steps)
+def _measured(line: lines.Line, steps: int) -> _Terms:
+    """The correction so far is 0 or NaN."""
+    k, mean, is_zero = line.mean_square.k, line.mean_square, line.is_zero
     bits = fn.at_least(k.select(mean < _SQUARES, mean, _SQUARES), 1 / _SQUARES).bitcast(k.integers)
     root = ((bits + 0x40000000) >> 1 & 0x7F800000).bitcast(k.floats)
-    is_zero = peak.equals(0.0) & squares.equals(0.0)
-    is_even = (mean < _SQUARES) & (peak * peak <= squares * _DOMINANT) & (is_zero | ~needs_direct)
+    is_even = (mean < _SQUARES) & line.is_even
     return _Terms(
         k.select(is_even, k.zeros, math.nan),
         k.select(is_zero, 0.0, root),
@@ -146,13 +139,7 @@ class _Panels(Panels):
                     place.store(term)
 
     def _scale(self, k: KernelBuilder, column: Pointer, steps: int) -> _Terms:
-        squares, peak = (Variable(k.zeros) for _ in range(2))
-        for step in k.range(steps):
-            x = (column + step * self.nr).load()
-            squares.value = fn.fma(x, x, squares.value)
-            peak.value = fn.at_least(peak.value, fn.absolute(x))
-        needs_direct = columns_need_direct_form(column, steps, self.nr)
-        terms = _measured(squares.value, peak.value, steps, needs_direct)
+        terms = _measured(lines.of_columns(column, steps, self.nr), steps)
         correction, inverse = Variable(terms.correction), _inverse(terms.size)
         for first, left in k.vectors(steps, 6):
             places = [column + (first + n) * self.nr for n in range(left or 6)]
@@ -185,54 +172,24 @@ class _ScaledLhs:
     def _fill(self, k: KernelBuilder, source: RowBlock, rows: RowBlock) -> None:
         for number in k.range(rows.count):
             for block, first, steps in self._panels.blocks(k):
-                terms = self._measure(k, source.row(number) + first, steps)
+                line = lines.of_row(source.row(number) + first, steps, self._is_constant)
+                terms = _measured(line, steps)
                 places = self._panels.terms(rows.row(number), block, 1)
                 for place, term in zip(places, terms, strict=True):
                     place.store_first(term)
         for number in k.range(rows.count):
             for block, first, steps in self._panels.blocks(k):
                 correction, size, _ = self._panels.terms(rows.row(number), block, 1)
-                lines = source.row(number) + first, rows.row(number) + first
-                pairs = self._scale(k, *lines, steps, _inverse(size.splat()))
+                starts = source.row(number) + first, rows.row(number) + first
+                pairs = self._scale(k, *starts, steps, _inverse(size.splat()))
                 correction.store_first(pairs + correction.splat())
-
-    def _vectors(
-        self, k: KernelBuilder, steps: int
-    ) -> Iterator[tuple[int, Index, int | None, int]]:
-        """In threes: each one's number, start and live lanes, and the steps left of its three."""
-        for first, left in k.vectors(steps, 3 * k.lanes):
-            for chain, (at, live) in enumerate(k.unrolled_vectors(left or 3 * k.lanes)):
-                yield chain, first + at, live, (left or 3 * k.lanes) - at
-
-    def _measure(self, k: KernelBuilder, source: Pointer, steps: int) -> _Terms:
-        squares, peaks, counts = ([Variable(k.zeros) for _ in range(3)] for _ in range(3))
-        has_fractions = Variable(k.mask(0))
-        for chain, start, live, _ in self._vectors(k, steps):
-            x, count = (source + start).load(live), counts[chain].value
-            squares[chain].value = fn.fma(x, x, squares[chain].value)
-            peaks[chain].value = fn.at_least(peaks[chain].value, fn.absolute(x))
-            counts[chain].value = k.select(x.differs(0.0), count + 1.0, count)
-            has_fractions.value |= x.differs(k.intrinsic("trunc", x))
-        total, peak, not_zero = (
-            fn.across(functools.reduce(combine, (x.value for x in parts)), combine)
-            for parts, combine in (
-                (squares, IrValue.__add__),
-                (peaks, fn.at_least),
-                (counts, IrValue.__add__),
-            )
-        )
-        if self._is_constant:
-            return _measured(total, peak, steps, row_needs_direct_form(source, steps))
-        # It may be a filter too, but one sign and a few zeros are usual in data.
-        is_whole = k.spread(~k.any(has_fractions.value))
-        return _measured(total, peak, steps, is_whole | (not_zero < (1 - _SPARSE_DATA) * steps))
 
     def _scale(
         self, k: KernelBuilder, source: Pointer, row: Pointer, steps: int, inverse: IrValue
     ) -> IrValue:
         """Gives the sum of the pairs' products."""
         sums = [Variable(k.zeros) for _ in range(3)]
-        for chain, start, live, left in self._vectors(k, steps):
+        for chain, start, live, left in lines.in_threes(k, steps):
             numbers = range(chain * k.lanes, (chain + 1) * k.lanes)
             leads = [step % 3 == 0 and n + 2 < left for n, step in enumerate(numbers)]
             following = (source + start + 1).load(left - 1 if left <= k.lanes else None) * inverse
@@ -294,9 +251,9 @@ def _is_sound(tile: Tile, lefts: Sequence[_Terms], rights: Sequence[_Terms]) -> 
     k, sizes = tile.k, [[fn.absolute(total.value) for total in sums] for sums in tile.sums]
     sound = k.lift(True, "i1")
     for row, terms in zip(sizes, lefts, strict=True):
-        sound &= k.any(functools.reduce(fn.at_least, row) >= terms.typical * _NEGLIGIBLE_ROW)
+        sound &= k.any(functools.reduce(fn.at_least, row) >= terms.typical * lines.NEGLIGIBLE_ROW)
     typical = functools.reduce(fn.at_least, (terms.typical for terms in lefts))
     for column, terms in zip(zip(*sizes, strict=True), rights, strict=True):
-        floor = fn.at_most(terms.typical, typical) * _NEGLIGIBLE_COLUMN
+        floor = fn.at_most(terms.typical, typical) * lines.NEGLIGIBLE_COLUMN
         sound &= ~k.any(~(functools.reduce(fn.at_least, column) >= floor))
     return sound

@@ -41,6 +41,7 @@ class Prefetch:
 
     start: Pointer
     rate: int
+    also: "Prefetch | None" = None
 
     @staticmethod
     def shared(block: Pointer, steps: int, step_bytes: int, tile: Index, tiles: int) -> "Prefetch":
@@ -49,11 +50,15 @@ class Prefetch:
         return Prefetch(block.view(DType.u8) + tile * (steps * rate), rate)
 
     def after(self, steps: Index) -> "Prefetch":
-        return Prefetch(self.start + steps * self.rate, self.rate)
+        return Prefetch(
+            self.start + steps * self.rate, self.rate, self.also and self.also.after(steps)
+        )
 
     def draw(self, steps: int) -> None:
         for line in range(0, self.rate * steps, LINE):
             (self.start + line).prefetch()
+        if self.also:
+            self.also.draw(steps)
 
 
 class Tile:

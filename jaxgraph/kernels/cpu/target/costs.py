@@ -27,6 +27,12 @@ class Costs:
     paired_least_work: int
     paired_margin: float  # the share of the direct form's predicted time that it must beat
 
+    # Strassen's method.
+    strassen_margin: float  # as `paired_margin`. 0 where it has not been measured to pay
+    strassen_mc: int  # most rows in a block
+    strassen_start_steps: float  # for each tile, in each block of the depth
+    strassen_sums: tuple[float, float, float]  # for each vector of rows, weights and results
+
     # Threads and tasks.
     thread_work: int  # less than this does not repay waking a thread
     waiting_thread_work: int  # nor this calling on one that has just ended another kernel
@@ -100,6 +106,10 @@ ZEN5 = Costs(
     paired_instructions=5.5,
     paired_least_work=150_000,
     paired_margin=0.93,
+    strassen_margin=0,
+    strassen_mc=264,
+    strassen_start_steps=2,
+    strassen_sums=(8, 3, 6),
     thread_work=30_000,
     waiting_thread_work=6_000,
     launch=20_000,
@@ -145,8 +155,8 @@ ZEN5 = Costs(
     least_passes=1 << 16,
 )
 # Paired products were measured to lose there. The constants that it shares are not fitted apart.
-ZEN3 = replace(ZEN5, has_separate_adders=False, gradient_channels=64, many_rows=200)
-UNMEASURED = ZEN3
+UNMEASURED = replace(ZEN5, has_separate_adders=False, gradient_channels=64, many_rows=200)
+ZEN3 = replace(UNMEASURED, strassen_margin=0.98)
 
 
 @dataclass(frozen=True)
@@ -156,6 +166,7 @@ class Budgets:
     small_rhs: int  # weights that are cheap to read again for each tile
     row_block: int  # of a reduction
     scores: float  # of one tile of attention
+    strassen_sum: int  # of two quarters of the weights
     resident: int  # anything larger does not stay in L2 while a kernel works
     rhs_block: int
     lhs_block: float  # against weights that do not stay in L2
@@ -176,6 +187,7 @@ class Budgets:
             small_rhs=3 * l1 // 2,
             row_block=l1 // 8,
             scores=l1 / 3,
+            strassen_sum=l1 * 3 // 8,
             resident=l2 // 2,
             rhs_block=l2 * 2 // 5,
             lhs_block=l2 * 0.4,
