@@ -10,6 +10,7 @@ from jaxgraph.graph import Graph, Op, Order
 from jaxgraph.kernels.backend import Backend
 from jaxgraph.kernels.candidate import XLA, Candidate, Choice, Declined, Loser
 from jaxgraph.kernels.precedents import Notes, Outcome, Precedents
+from jaxgraph.kernels.scales import ScalesAsData, has_equal_quantized_layers
 from jaxgraph.kernels.scope import Scope
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops import traits_of
@@ -57,6 +58,25 @@ class Selection:
 
 
 def select(backend: Backend, problem: Problem) -> Selection:
+    if backend.identity is None or not has_equal_quantized_layers(problem.graph):
+        return _select(backend, problem)
+    lifted = ScalesAsData(problem.graph, problem.constants, min(0, *problem.orders))
+    op_ids, literals = {op.id for op in problem.ops}, {op.id for op in lifted.literals}
+    orders = {t.id: t.order for t in lifted.new_tensors}
+    problem = replace(
+        problem,
+        graph=lifted.graph,
+        ops=[op for op in lifted.graph.ops if op.id in op_ids],
+        on_constants={*problem.on_constants, *literals},
+        orders={**problem.orders, **orders},
+        constants={*problem.constants, *orders},
+    )
+    found = _select(backend, problem)
+    steps = [*lifted.steps, *lifted.restored(found.steps)]
+    return Selection(steps, found.orders | orders, found.choices, found.covered - literals)
+
+
+def _select(backend: Backend, problem: Problem) -> Selection:
     planner = _Planner(backend, problem)
     for op in backend.anchors(planner.scope, problem.ops):
         if planner.scope.is_free(op):

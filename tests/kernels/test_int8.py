@@ -1,10 +1,11 @@
 """Integer products must be exact, on the data that brings their narrow sums nearest to the edge."""
 
 import numpy as np
-from kernel_harness import assert_kernel, compiled, ragged, seeded
+from kernel_harness import assert_kernel, compiled, implementations, ragged, seeded
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxgraph import Builder
+from jaxgraph.driver.fill import sample_inputs
 from jaxgraph.graph import DType
 
 
@@ -46,12 +47,12 @@ def test_no_sum_of_a_product_saturates(rng):
     assert_exact(graph, {x.id: codes, w.id: weights}, wanted, "matmul_int8")
 
 
-def convolution(b, size, channels, filters, dtype, zero, kernel=3, stride=1):
+def convolution(b, size, channels, filters, dtype, zero, kernel=3, stride=1, filter_zero=0):
     x = b.input("x", [1, *size, channels], dtype)
     w = b.constant("w", [kernel, kernel, channels, filters], "s8")
     pads = [kernel // 2] * 2
     attrs = {"strides": [stride] * 2, "dilations": [1, 1], "pads_begin": pads, "pads_end": pads}
-    y = b.op("Convolution", dequantized(b, x, zero), dequantized(b, w), **attrs)
+    y = b.op("Convolution", dequantized(b, x, zero), dequantized(b, w, filter_zero), **attrs)
     return b.build(y), x, w
 
 
@@ -67,10 +68,11 @@ def test_no_sum_of_a_convolution_saturates(rng):
     b, dtype, size = Builder(), rng.choice(["u8", "s8"]), (30, rng.randint(7, 13))
     kernel, stride, zero = rng.choice([1, 3, 3]), rng.choice([1, 2]), draw_zero_point(rng, dtype)
     channels = ragged(rng, 3, 150)
-    graph, x, w = convolution(b, size, channels, 17, dtype, zero, kernel, stride)
+    filter_zero = 0 if channels % 4 else -9
+    graph, x, w = convolution(b, size, channels, 17, dtype, zero, kernel, stride, filter_zero)
     codes, weights = aligned_codes(rng, size[0] * size[1], channels, 1, dtype, zero)
     given = {x.id: codes.reshape(x.shape), w.id: np.broadcast_to(weights, w.shape).copy()}
-    wanted = convolved(given[x.id], zero, given[w.id], stride)
+    wanted = convolved(given[x.id], zero, given[w.id].astype("f8") - filter_zero, stride)
     assert_exact(graph, given, wanted, "conv_int8", "1x1_int8", winograd=False)
 
 
@@ -118,3 +120,38 @@ def test_codes_pass_through_residuals_and_pools(rng):
     assert [step.impl.split("_", 2)[2] for step in steps].count("1x1_int8") == 4
     assert {t.dtype for step in inner for t in step.outputs} == {"u8"}
     assert_kernel(graph, "1x1_int8")
+
+
+@seeded(3, "zen3", "zen5", "avx512")
+def test_equal_layers_with_other_scales_share_their_kernel(rng):
+    b = Builder()
+    x, attrs = b.input("x", [1, 12, 12, 24], "u8"), {"scales": [0.03], "zps": [100]}
+    window = {"strides": [1, 1], "dilations": [1, 1], "pads_begin": [1, 1], "pads_end": [1, 1]}
+    for _ in range(4):
+        scales = [rng.uniform(0.001, 0.002) for _ in range(24)]
+        w = b.constant("w", [3, 3, 24, 24], "s8")
+        w = b.op("Dequantize", w, qtype="per_channel", axis=3, scales=scales)
+        y = b.op("Convolution", b.op("Dequantize", x, **attrs), w, **window)
+        attrs = {"scales": [rng.uniform(0.02, 0.04)], "zps": [rng.randint(90, 120)]}
+        x = b.op("Quantize", y, dtype="u8", **attrs)
+    graph = b.build(x)
+    steps = compiled(graph, sample_inputs(graph)).executable().plan.steps
+    assert len(steps) == 4 and len({step.code.key for step in steps}) == 1
+    assert {op for step in steps for op in step.ops} == set(graph.ops)
+    assert_kernel(graph, "conv_int8", "winograd_int8")
+
+
+@seeded(4, "zen3", "zen5")
+def test_short_quantizers_give_the_same_codes(rng):
+    """In ONNX's form, which rounds before it adds the zero point, and there and back again."""
+    b, zero, size = Builder(), rng.choice([0, 1, 77, 255]), 5003
+    x = b.input("x", [size])
+    attrs = {"dtype": "u8", "scales": [1.0], "zps": [zero]}
+    codes, again = (b.op("Quantize", b.op("Round", x / scale), **attrs) for scale in (3.0, 5.0))
+    graph = b.build(codes, b.op("Dequantize", again, scales=[5.0], zps=[zero]))
+    edges = [np.nan, np.inf, -np.inf, 3e38, -3e38, -0.0, -0.1, 1e10, -1e10]
+    values = np.float32([*edges, *np.arange(size - len(edges)) / 2 - 1200])
+    got = compiled(graph, {})({x.id: values}).values()
+    wanted = compiled(graph, {}, kernels="xla")({x.id: values}).values()
+    assert [np.asarray(y).tobytes() for y in got] == [np.asarray(y).tobytes() for y in wanted]
+    assert all(name.endswith("eltwise") for name in implementations(graph))

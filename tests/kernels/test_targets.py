@@ -30,6 +30,7 @@ INSTRUCTIONS = {
     "VPERMPS": ("zen5", "words floats floats"),
     "VREDUCEPS": ("zen5", "special"),
     "VSCALEFPS": ("zen5", "mantissas powers"),
+    "VCVTPS2DQ": ("zen3", "special"),
     "VCVTTPS2DQ": ("zen3", "special"),
 }
 
@@ -108,4 +109,4 @@ def test_a_new_record_is_all_that_a_micro_kernel_takes(lhs):
     )
     with planning_for("zen3", microkernels=(new, *zen3.microkernels)):
         assert_kernel(layers.linear_int8(21, 67, 45), "matmul_int16")
-        assert_kernel(layers.conv_int8(2, 9, 13, 21, 3), "conv_int16")
+        assert_kernel(layers.conv_int8(2, 9, 13, 21, 3), "conv_int16", winograd=False)

@@ -156,5 +156,5 @@ def _in_order(graph: Graph, generated: Sequence[Step]) -> list[Step]:
     for step in reversed(generated):  # one that only prepares operands goes with its kernel
         if any(t.id in graph.tensors for t in step.outputs):
             following = positions[step.ops[-1].id]
-        ranks[step] = following
+        ranks[step] = following if step.inputs or step.code else -1  # numbers for any kernel
     return sorted([*plain, *generated], key=ranks.__getitem__)

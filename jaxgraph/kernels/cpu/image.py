@@ -19,7 +19,7 @@ class Image:
     pixels: Expr
     window: Window
     positions: tuple[int, ...]  # of the window, along each spatial axis
-    padding: int = 0  # the code that stands for zero, among int8 codes
+    padding: Expr | None = None  # the byte that stands for zero, in a shape of one
 
     @staticmethod
     def of(op: Op, source: Expr, groups: int = 1) -> "Image":

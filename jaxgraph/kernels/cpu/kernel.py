@@ -159,26 +159,35 @@ class KernelBuilder(IrFunction):
         given: Known | None = None,
     ) -> IrValue:
         """One vector of `expr`. `given` has the placeholders by name, and any known nodes."""
-        given = given or {}
-        values = dict(given)
-        for x in expr.nodes(given, whole=("choose", "displaced")):
-            if x in given or x.op == "placeholder":
-                values[x] = given[x if x in given else x.name]
-            elif x.op == "literal":
-                values[x] = self._repeated(x.number, x)
-            elif x.op == "choose":
-                values[x] = self._choose(x, index, lanes, values)
-            elif x.op == "displaced":
-                values[x] = self._read_displaced(x, index, lanes, values)
-            elif x.op == "store":
-                values[x] = values[x.args[0]]
-                self._write(x.place, index, lanes, values[x])
-            elif x.view is None:
-                payload = () if x.payload is None else (x.payload,)
-                values[x] = RULES[x.args[-1].kind][x.op](*(values[a] for a in x.args), *payload)
-            elif x.op != "place":
-                values[x] = self._read(x, index, lanes)
-        return values[expr]
+        return self.evaluate_together(expr, [(index, lanes, given or {})])[0]
+
+    def evaluate_together(
+        self, expr: Expr, vectors: Sequence[tuple[Sequence[Index], Lanes, Known]]
+    ) -> list[IrValue]:
+        """Several, a node at a time, so that a long chain's latency hides behind the others."""
+        tables = [dict(given) for _, _, given in vectors]
+        for x in expr.nodes(vectors[0][2], whole=("choose", "displaced")):
+            for (index, lanes, _), values in zip(vectors, tables, strict=True):
+                if x not in values and x.op != "place":
+                    values[x] = self._value(x, index, lanes, values)
+        return [values[expr] for values in tables]
+
+    def _value(self, x: Expr, index: Sequence[Index], lanes: Lanes, known: Known) -> IrValue:
+        if x.op == "placeholder":
+            return known[x.name]
+        if x.op == "literal":
+            return self._repeated(x.number, x)
+        if x.op == "choose":
+            return self._choose(x, index, lanes, known)
+        if x.op == "displaced":
+            return self._read_displaced(x, index, lanes, known)
+        if x.op == "store":
+            self._write(x.place, index, lanes, known[x.args[0]])
+            return known[x.args[0]]
+        if x.view is None:
+            payload = () if x.payload is None else (x.payload,)
+            return RULES[x.args[-1].kind][x.op](*(known[a] for a in x.args), *payload)
+        return self._read(x, index, lanes)
 
     def _repeated(self, number: float, like: Expr) -> IrValue:
         if like.kind == "float":

@@ -8,6 +8,7 @@ from jaxgraph.graph import DType, Op, Tensor
 from jaxgraph.kernels.candidate import Declined
 from jaxgraph.kernels.cpu.expr.from_jaxpr import converted, interpret, without_rounding
 from jaxgraph.kernels.cpu.expr.nodes import Expr, Table, load, store
+from jaxgraph.kernels.cpu.expr.quantizing import with_short_quantizers
 from jaxgraph.kernels.cpu.expr.reduction import reductions
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.target.costs import Costs
@@ -44,7 +45,8 @@ class CpuScope(Scope):
             raise Declined(f"it writes {tensor.dtype}")
         if tensor.dtype in (DType.bf16, DType.f16):  # the store rounds
             value = without_rounding(value, tensor.dtype)
-        return store(rounded_to_8_bits(value, tensor), tensor, self.order(tensor))
+        value = with_short_quantizers(rounded_to_8_bits(value, tensor))
+        return store(value, tensor, self.order(tensor))
 
     def is_constant(self, expr: Expr) -> bool:
         sources = (x.source for x in expr.nodes() if x.op == "load")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jaxgraph.kernels.cpu.gemm.lhs import RowBlock, Runs
 from jaxgraph.kernels.cpu.gemm.pack import Words
 from jaxgraph.kernels.cpu.image import Image
-from jaxgraph.kernels.cpu.kernel import KernelBuilder
+from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import extent
 from jaxgraph.kernels.cpu.summation import run_length
 from jaxgraph.kernels.cpu.target.microkernel import MicroKernel
@@ -145,7 +145,9 @@ def pack_row(
     inside = k.lift(depth).compare("ult", "", planes) & k.lift(row).compare("ult", "", height)
     low = k.min(k.max(0 - column, 0), columns)
     high = k.max(k.min(width - column, columns), low)
-    blank = microkernel.words_of(k, image.padding)
+    blank = microkernel.words_of(k, 0)
+    if image.padding:
+        blank = microkernel.filled_with(k.evaluate(image.padding, [0], Lanes(0)))
 
     def pad(first: Index, last: Index) -> None:
         for word, count in k.vectors((last - first) * words):

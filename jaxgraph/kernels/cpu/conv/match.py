@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
 from jaxgraph.graph import DType, Op
 from jaxgraph.kernels.candidate import Candidate, Declined
 from jaxgraph.kernels.cpu.conv.band import Band
@@ -47,6 +45,7 @@ class _ConvolutionForm:
     layer: Layer
     result: Expr  # stores [groups, rows, channels]
     zero_point: Expr | None = None  # of an image of integers
+    filter_zeros: Expr | None = None  # as [groups, 1, channels], unless all are 0
 
 
 def convolution(scope: CpuScope, op: Op) -> Iterator[Candidate]:
@@ -72,25 +71,34 @@ def _codes(scope: CpuScope, image: Image, layer: Layer) -> tuple[Affine, Affine]
     microkernel, depth = scope.target.int8, layer.weights.shape[1] * image.channels
     if not (codes := int8_operands(microkernel, image.pixels, layer.weights, depth)):
         return None
-    (pixels, weights), limits = codes, np.iinfo(microkernel.lhs.numpy)
-    # Padding holds the zero point, which must therefore be a known code.
-    can_pad = pixels.zero.op == "literal" and limits.min <= pixels.zero.number <= limits.max
+    pixels, weights = codes
+    can_pad = pixels.zero_is_a_code  # since padding holds it
     is_padded = image.is_padded or layer.op.kind in TRANSPOSED_KINDS
     is_uniform = pixels.uniform_along(*range(6)) and weights.uniform_along(1, 3)
-    return codes if is_uniform and weights.is_centred and (can_pad or not is_padded) else None
+    # Others need the sum of each window's words, which must then hold nothing else.
+    is_plain = layer.op.kind not in TRANSPOSED_KINDS and max(image.window.dilations) == 1
+    can_centre = weights.is_centred or (is_plain and image.channels % microkernel.per_word == 0)
+    return codes if is_uniform and can_centre and (can_pad or not is_padded) else None
 
 
 def _in_integers(
     microkernel: MicroKernel, form: _ConvolutionForm, pixels: Affine, weights: Affine
 ) -> _ConvolutionForm:
     shape = form.result.shape
-    scale, zero = (x.reshape(-1).slice(0, 0, 1) for x in (pixels.scale, pixels.zero))
-    filter_scale = weights.scale.slice(1, 0, 1).slice(3, 0, 1).reshape(shape[0], 1, -1)
+    scale, zero = pixels.scale.corner, pixels.zero.corner
+    filter_scale, filter_zeros = (
+        x.slice(1, 0, 1).slice(3, 0, 1).reshape(shape[0], 1, -1)
+        for x in (weights.scale, weights.zero)
+    )
     scale = scale.broadcast(shape).apply("mul", filter_scale.broadcast(shape))
-    padding = int(pixels.zero.number) if pixels.zero.op == "literal" else 0
+    padding = zero if pixels.zero_is_a_code else None
     image = replace(form.image, pixels=pixels.codes, padding=padding)
     layer = replace(form.layer, weights=weights.codes)
-    return _ConvolutionForm(microkernel, image, layer, form.result.filled(int8_sum(scale)), zero)
+    result, zeros = (
+        form.result.filled(int8_sum(scale)),
+        None if weights.is_centred else filter_zeros,
+    )
+    return _ConvolutionForm(microkernel, image, layer, result, zero, zeros)
 
 
 def _is_too_narrow(op: Op, image: Image, layer: Layer, lanes: int) -> bool:
@@ -135,9 +143,10 @@ def _candidates(region: Region, form: _ConvolutionForm, drawback: str = "") -> I
 def _epilogue(form: _ConvolutionForm, result: Expr) -> Epilogue:
     if form.zero_point is None:
         return Epilogue(result)
-    zero_points = form.zero_point.broadcast(result.shape), literal(0, "int", result.shape)
+    filter_zeros = form.filter_zeros or literal(0, "int", (1,))
+    left, right = (x.broadcast(result.shape) for x in (form.zero_point, filter_zeros))
     depth = form.layer.weights.shape[1] * form.image.channels
-    return Epilogue(result, int8_correction(form.microkernel, *zero_points, depth))
+    return Epilogue(result, int8_correction(form.microkernel, left, right, depth))
 
 
 def _parts(
@@ -198,7 +207,7 @@ def _methods(
     plain = Method(name, panels.cycles(scope.costs, image.rows), write)
     direct = chained(partial(_band, scope, image, panels)) or plain
     if form.zero_point:
-        return direct, int8_winograd_method(scope, image, layer, form.zero_point)
+        return direct, None if form.filter_zeros else int8_winograd_method(scope, image, layer)
     return direct, winograd_method(scope, image, layer)
 
 

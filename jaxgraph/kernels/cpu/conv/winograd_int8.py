@@ -9,7 +9,6 @@ from jaxgraph.kernels.cpu.conv.layer import Layer
 from jaxgraph.kernels.cpu.conv.winograd_plan import WinogradPlan, plan_winograd
 from jaxgraph.kernels.cpu.conv.winograd_tiles import TileWriter, by_vectors
 from jaxgraph.kernels.cpu.expr.from_jaxpr import converted
-from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.gemm.epilogue import Epilogue
 from jaxgraph.kernels.cpu.gemm.method import Method
 from jaxgraph.kernels.cpu.gemm.panels import Panels
@@ -34,14 +33,13 @@ class _TransformedPanels(Panels):
         pass
 
 
-def int8_winograd_method(
-    scope: CpuScope, image: Image, layer: Layer, zero_point: Expr
-) -> Method | None:
+def int8_winograd_method(scope: CpuScope, image: Image, layer: Layer) -> Method | None:
     """For an image of u8 and weights of s8."""
     microkernel = scope.target.int16
-    if not (microkernel and zero_point.op == "literal" and 0 <= zero_point.number <= 255):
+    if not (microkernel and image.padding):
         return None
-    image = replace(image, pixels=image.pixels.apply("sub", zero_point.number), padding=0)
+    centred = image.pixels.apply("sub", image.padding.broadcast(image.pixels.shape))
+    image = replace(image, pixels=centred, padding=None)
     if not (plan := plan_winograd(scope, image, layer, microkernel, WholeTransform.options)):
         return None
     cycles = plan.cycles / scope.costs.int8_winograd_margin

@@ -59,6 +59,16 @@ class Affine:
             low, high = limits.min, limits.max
         return max(int(codes.max) - int(low), int(high) - int(codes.min))
 
+    @property
+    def zero_is_a_code(self) -> bool:
+        """Whether it is sure to lie among the values of the codes' type."""
+        limits = ml_dtypes.iinfo(self.dtype.numpy)
+        if self.zero.op == "literal":
+            return bool(limits.min <= self.zero.number <= limits.max)
+        if self.codes.op == "add":  # `recoded` has moved both
+            return self.zero.args[0].exact_type is self.codes.args[0].exact_type
+        return self.zero.exact_type is self.dtype
+
     def uniform_along(self, *axes: int) -> bool:
         return not any(x.varies(axis) for x in (self.zero, self.scale) for axis in axes)
 

@@ -230,6 +230,11 @@ class Expr:
         shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
         return self.viewed(shape, lambda view: view.sliced(axis, start, size, step))
 
+    @property
+    def corner(self) -> Expr:
+        """Its first element, in a shape of one."""
+        return self.viewed((1,), lambda view: replace(view, axes=((),)))
+
     def arranged_like(self, view: View, shape: Shape) -> Expr:
         """Undo the shape changes that one leaf went through. Axes that repeat it come last."""
         runs = view.runs

@@ -119,6 +119,7 @@ _FLOATS: dict[str, _Lowering] = {
     "round_to": fn.rounded_to,
     "shorten": fn.shortened,
     "to_int": _saturated,
+    "nearest_int": lambda x: x.k.unit.nearest_int(x),
     "to_uint": lambda x: x.k.call(x.k.integers, f"llvm.fptoui.sat.v{x.lanes}i32.v{x.lanes}f32", x),
     "to_bool": lambda x: x.differs(0.0),
     "bitcast": lambda x: x.bitcast(x.k.integers),

@@ -52,10 +52,9 @@ def chained_method(
     """For a left operand whose codes lie around the first of `zero_point`."""
     if not (zero_point and panels.microkernel.chains) or rows < scope.costs.chain_rows:
         return None
-    centre = zero_point.viewed((1,), lambda view: replace(view, axes=((),)))
 
     def write(k: KernelBuilder, epilogue: Epilogue) -> Sequence[Step]:
-        lhs = _Measured(make_lhs(), panels, centre)
+        lhs = _Measured(make_lhs(), panels, zero_point.corner)
         bounded = _BoundedPanels(**vars(panels), runs=lhs.runs, has_offsets=not lhs.is_centred)
         rhs = _Chained(scope, anchor, bounded, lhs)
         multiply(k, lhs, rhs, epilogue)
@@ -197,7 +196,10 @@ class _Measured:
         """At least a quarter of each pair's squared distance from the centre."""
         k, zeros = codes.k, codes.k.lift(0, codes.k.integers)
         if not self.is_centred:
-            centres, less = self.centre * 0x01010101, narrow.on_bytes("usub.sat")
+            centres, less = (
+                self._panels.microkernel.filled_with(self.centre),
+                narrow.on_bytes("usub.sat"),
+            )
             codes = k.select(k.mask(count), less(codes, centres) | less(centres, codes), 0)
         quarters = narrow.halved_bytes(narrow.halved_bytes(codes))
         return _chains(self._panels.microkernel).add_bytes(zeros, codes, quarters)
@@ -226,9 +228,11 @@ class _Chained(Packed):
             self._start(k, tile, totals, panel, at)
             add = partial(self._add_chains, totals, panel, k.lift(1) << levels - 1)
             self.each_run(k, add, rows, at)
-            tile.load(totals, tile.nr)
         with k.when(levels <= 1):
             self.each_run(k, partial(self._add_widened, tile), rows, at)
+            tile.store(totals, tile.nr)
+        tile.load(totals, tile.nr)
+        tile.copy = totals
 
     def _add_widened(
         self,

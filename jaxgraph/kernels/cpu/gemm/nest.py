@@ -16,8 +16,10 @@ from jaxgraph.kernels.cpu.loops import extent, live, split_range
 from jaxgraph.kernels.cpu.summation import run_length, two_sum
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
-from jaxgraph.kernels.cpu.vector.ir import Index, IrValue
+from jaxgraph.kernels.cpu.vector.ir import Index, IrValue, Variable
 from jaxgraph.kernels.cpu.vector.pointer import Pointer
+
+_FINISHED_TOGETHER = 6  # vectors, which hide the latency of a quantiser's division
 
 
 def split_count(target: Target, work: float, blocks: int, parts: int) -> int:
@@ -45,7 +47,11 @@ class _Nest:
         splits = split_count(k.target, work, panels.batch * lhs.blocks, groups)
         self.batch, block, split = k.tasks(panels.batch, lhs.blocks, splits, cycles=work)
         self.own_groups = partial(split_range, k, split, splits, groups)
-        self.rows = lhs.pack(k, self.batch, block)
+        terms = epilogue.correction.placeholders() if epilogue.correction else []
+        needs_rows = any(x.name == ROW_SUM for x in terms)
+        stale = k.is_stale(self.batch * lhs.blocks + block) if needs_rows else None
+        self.rows = lhs.pack(k, self.batch, block, stale)
+        self.row_sums = None if stale is None else self._sum_rows(stale)
 
         # Sums wait in scratch between blocks of the depth, and to be transposed.
         self.panel_sums = round_up(lhs.mc, panels.tile.mr) * panels.nr
@@ -110,42 +116,75 @@ class _Nest:
             with k.when(k.lift((at.block + 1) % self.run).equals(0) | k.lift(is_last, "i1")):
                 _end_run(tile, self.totals + offset, at.block < self.run, is_last)
         with k.when(is_last):
-            floats = self._corrected(tile, rows, indices, at)
-            if self.is_transposed:
-                floats.store(sums.view(DType.f32), panels.nr)
+            if self.epilogue.correction:
+                self._finish_integers(tile, strip, at, sums)
+            elif self.is_transposed:
+                tile.store(sums, panels.nr)
             else:
-                finished_vectors(k, floats, result, panels, at.batch, at.panel, indices)
+                finished_vectors(k, tile, result, panels, at.batch, at.panel, indices)
         if blocks > 1:
             with k.when(at.block < blocks - 1):
                 tile.store(sums, panels.nr)
 
-    def _corrected(
-        self, tile: Tile, rows: Sequence[Pointer], indices: Sequence[Index], at: Position
-    ) -> Tile:
-        """Integer sums as floats, with the zero points taken out."""
+    def _finish_integers(self, tile: Tile, strip: Strip, at: Position, waiting: Pointer) -> None:
+        """Take out the zero points, and finish the sums or leave them `waiting` as floats."""
+        k, nr, mr, vectors = self.k, tile.nr, tile.shape.mr, range(tile.shape.vectors)
+        if not tile.copy:
+            for i, (number, sums) in enumerate(zip(strip.numbers, tile.sums, strict=True)):
+                row = number, [total.value for total in sums], waiting + i * nr
+                self._finish_rows([row], at)
+            return
+        # From memory, a loop has all registers for the constants of its few rows.
+        counts = (n for n in range(2, mr + 1) if mr % n == 0)
+        together = max((n for n in counts if n * len(vectors) <= _FINISHED_TOGETHER), default=1)
+        for first in k.range(0, mr, together):
+            rows = [
+                (
+                    k.min(strip.first + i, self.rows.count - 1),
+                    [vector_of(tile.copy + i * nr, j) for j in vectors],
+                    waiting + i * nr,
+                )
+                for i in (first + n for n in range(together))
+            ]
+            self._finish_rows(rows, at)
+
+    def _finish_rows(
+        self, rows: Sequence[tuple[Index, Sequence[IrValue], Pointer]], at: Position
+    ) -> None:
+        """Each has its number in the block, its sums, and their place if they must wait."""
         k, panels, correction = self.k, self.panels, self.epilogue.correction
-        if correction is None:
-            return tile
-        assert isinstance(self.rhs, Packed)
-        floats = Tile(k, k.target.f32, tile.shape)
+        assert correction and isinstance(self.rhs, Packed)
         column_sums = self.rhs.panel(k, at.batch, at.panel) + panels.steps * panels.nr
-        needs_rows = any(x.name == ROW_SUM for x in correction.placeholders())
-        row_sums = [
-            row_sum(tile.microkernel, row, self.lhs.runs.steps) for row in rows if needs_rows
-        ]
-        for i, j, total in tile:
-            column = at.panel * panels.operand_nr + j * k.lanes
-            given: dict[Expr | Name, IrValue] = {
-                VALUE: total.value,
-                COLUMN_SUM: vector_of(column_sums, j),
-            }
-            if needs_rows:
-                given[ROW_SUM] = row_sums[i]
-            lanes = Lanes(-1, live(k, column, panels.columns, panels.operand_nr))
-            floats.sums[i][j].value = k.evaluate(
-                correction, [at.batch, indices[i], column], lanes, given
-            )
-        return floats
+        vectors, places = [], []
+        for number, sums, waiting in rows:
+            for j, total in enumerate(sums):
+                given: dict[Expr | Name, IrValue] = {
+                    VALUE: total,
+                    COLUMN_SUM: vector_of(column_sums, j),
+                }
+                if self.row_sums:
+                    given[ROW_SUM] = (self.row_sums + number).splat()
+                column = at.panel * panels.nr + j * k.lanes
+                lanes = Lanes(-1, live(k, column, panels.columns, panels.nr))
+                vectors.append(([at.batch, self.rows.first + number, column], lanes, given))
+                places.append((waiting + j * k.lanes).view(DType.f32))
+        if not self.is_transposed:
+            k.evaluate_together(self.epilogue.result.filled(correction), vectors)
+            return
+        for place, value in zip(places, k.evaluate_together(correction, vectors), strict=True):
+            place.store(value)
+
+    def _sum_rows(self, stale: IrValue) -> Pointer:
+        """Once for the block, for weights that have a zero point."""
+        k, runs, microkernel = self.k, self.lhs.runs, self.panels.microkernel
+        sums = k.scratch(DType.s32, self.lhs.mc)
+        with k.when(stale):
+            for number in k.range(self.rows.count):
+                total, row = Variable(microkernel.zero(k)), self.rows.row(number)
+                for run in k.range(runs.count):
+                    total.value += row_sum(microkernel, row + runs.offset(run), runs.steps)
+                (sums + number).store_first(total.value)
+        return sums
 
 
 def _end_run(

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from jaxgraph.graph import DType
 from jaxgraph.kernels.cpu.expr.nodes import Expr
+from jaxgraph.kernels.cpu.expr.quantizing import with_short_quantizers
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import sweep
 from jaxgraph.kernels.cpu.target.microkernel import MicroKernel
@@ -86,8 +88,12 @@ class Words:
             words |= k.select(k.lift(at) < depth, placed, 0) if ragged else placed
         return words
 
+    @cached_property
+    def _quick(self) -> Expr:
+        return with_short_quantizers(self.expr)
+
     def _read(self, line: Index, depth: Index, lanes: Lanes) -> IrValue:
-        return self.k.evaluate(self.expr, [*self.prefix, line, depth], lanes)
+        return self.k.evaluate(self._quick, [*self.prefix, line, depth], lanes)
 
 
 def as_words(vectors: Sequence[IrValue], microkernel: MicroKernel, exact: bool = False) -> IrValue:

@@ -74,6 +74,7 @@ class Tile:
         self.sums = [
             [Variable(microkernel.zero(k)) for _ in range(shape.vectors)] for _ in range(shape.mr)
         ]
+        self.copy: Pointer | None = None  # of the sums, if they were added up in memory
 
     def __iter__(self) -> Iterator[tuple[int, int, Variable]]:
         return ((i, j, total) for i, row in enumerate(self.sums) for j, total in enumerate(row))

@@ -64,7 +64,7 @@ class Costs:
     winograd_tiles: tuple[int, int]  # in a block: few stay in L2, many hide large weights' trip
     winograd_transform: float  # for each vector
     winograd_margin: float
-    int8_winograd_margin: float  # against chains, whose model leaves out their ends
+    int8_winograd_margin: float  # against chains, whose model takes the longest for granted
     narrow_group: int  # weights of a group at one tap, up to which it runs as depthwise
     phase_rows: int  # with fewer, reading a phase's weights takes longer than using them
     gradient_block_pixels: int
@@ -136,7 +136,7 @@ ZEN5 = Costs(
     winograd_tiles=(16, 40),
     winograd_transform=3.5,
     winograd_margin=0.8,
-    int8_winograd_margin=1.0,
+    int8_winograd_margin=1.25,
     narrow_group=16,
     phase_rows=24,
     gradient_block_pixels=64,

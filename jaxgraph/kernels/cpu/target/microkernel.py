@@ -82,6 +82,11 @@ class MicroKernel:
         word = np.full(self.per_word, number).astype(element).view(np.int32)
         return k.lift(int(word[0]), k.integers)
 
+    def filled_with(self, integers: IrValue) -> IrValue:
+        """The same for a number that comes at run time."""
+        mask = (1 << self.element_bits) - 1
+        return (integers & mask) * (0xFFFFFFFF // mask)
+
     def elements(self, value: IrValue, exact: bool) -> IrValue:
         """The bits of each lane, as they stand in a word. `exact` says that none need rounding."""
         if self.is_integer:

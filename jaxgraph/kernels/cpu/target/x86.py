@@ -17,7 +17,13 @@ from jaxgraph.kernels.cpu.vector import math as fn
 from jaxgraph.kernels.cpu.vector import narrow
 from jaxgraph.kernels.cpu.vector.conversions import nearest_bf16
 from jaxgraph.kernels.cpu.vector.ir import Instruction, IrFunction, IrValue, VectorUnit
-from jaxgraph.kernels.cpu.vector.pointer import Pointer, masked_load, masked_store
+from jaxgraph.kernels.cpu.vector.pointer import (
+    Pointer,
+    load_narrow_by_lanes,
+    masked_load,
+    masked_store,
+    store_narrow_by_lanes,
+)
 from jaxgraph.kernels.cpu.vector.shuffles import joined
 from jaxgraph.kernels.machine import Caches
 
@@ -259,6 +265,18 @@ def _vcvttps2dq_twin(x: IrValue) -> IrValue:
     return x.k.select(fn.absolute(x) < 2.0**31, x, -(2.0**31)).cast("fptosi", "i32")
 
 
+def _vcvtps2dq(x: IrValue) -> IrValue:
+    k = x.k
+    if x.lanes == 8:
+        return k.call(k.integers, "llvm.x86.avx.cvt.ps2dq.256", x)
+    rest = (
+        k.lift(0, k.integers),
+        k.lift(-1, "i16"),
+        k.lift(4, "i32"),
+    )  # all lanes, as rounding is set
+    return k.call(k.integers, "llvm.x86.avx512.mask.cvtps2dq.512", x, *rest)
+
+
 VPDPBUSD = Instruction(_vpdpbusd, _vpdpbusd_twin)
 VPMADDWD = Instruction(partial(_multiply_then_add, "vpmaddwd", "vpaddd"), _vpmaddwd_twin)
 VPMADDUBSW = Instruction(partial(_multiply_then_add, "vpmaddubsw", "vpaddw"), _vpmaddubsw_twin)
@@ -269,6 +287,7 @@ VCVTNE2PS2BF16 = Instruction(_vcvtne2ps2bf16, _vcvtne2ps2bf16_twin)
 VPERMPS = Instruction(_vpermps, _vpermps_twin)
 VREDUCEPS = Instruction(_vreduceps, _vreduceps_twin)
 VSCALEFPS = Instruction(partial(_with_all_lanes, "scalef"), _vscalefps_twin)
+VCVTPS2DQ = Instruction(_vcvtps2dq, lambda x: _vcvttps2dq_twin(x.k.intrinsic("roundeven", x)))
 VCVTTPS2DQ = Instruction(_vcvttps2dq, _vcvttps2dq_twin)
 
 
@@ -300,10 +319,11 @@ _AVX2_UNIT = VectorUnit(
     split_power=fn.split_power,
     scale=_scale_by_integers,
     decay=fn.decay,
+    nearest_int=VCVTPS2DQ,
     permute=VPERMPS,
     permute_sources=1,
-    load_tail=masked_load,
-    store_tail=masked_store,
+    load_tail=load_narrow_by_lanes,
+    store_tail=store_narrow_by_lanes,
     store_fence=_sfence,
     spin_pause=_pause,
 )
@@ -320,6 +340,8 @@ def _avx512_unit(features: Collection[str]) -> VectorUnit:
         scale=VSCALEFPS,
         decay=lambda x: fn.exp2(x * fn.LOG2_E),
         permute_sources=2,
+        load_tail=masked_load,
+        store_tail=masked_store,
         to_bf16=VCVTNEPS2BF16 if has_bf16 else None,
         pair_to_bf16=VCVTNE2PS2BF16 if has_bf16 else None,
     )

@@ -158,6 +158,7 @@ class VectorUnit:
     split_power: Callable[[IrValue], tuple[IrValue, IrValue]]
     scale: Callable[[IrValue, IrValue], IrValue]  # x · 2^power, for powers up to ±252
     decay: Callable[[IrValue], IrValue]  # the fastest e^x for x ≤ 0
+    nearest_int: Callable[[IrValue], IrValue]  # ties to even; the lowest one for what has none
     # Each lane takes the float that its pick names, among up to `permute_sources` vectors.
     permute: Callable[..., IrValue]
     permute_sources: int

@@ -187,6 +187,49 @@ def masked_load(address: IrValue, mask: IrValue, type: str) -> IrValue:
     return k.call(type, name, address, k.lift(1, "i32"), mask, blank)
 
 
+def load_narrow_by_lanes(address: IrValue, mask: IrValue, type: str) -> IrValue:
+    """For CPUs that can mask only words. LLVM would write a branch for each narrower lane."""
+    k, blank = address.k, IrValue(address.k, type, "zeroinitializer")
+    if blank.element in ("float", "i32"):
+        return masked_load(address, mask, type)
+    result = Variable(blank)
+    with k.when(~k.any(~mask)):
+        result.value = k.emit(type, f"load {type}, {address}, align 1")
+    with k.when(k.any(~mask) & k.any(mask)):
+        slot = k.stack(type)
+        k.do(f"store {blank}, {slot}")
+        _copy_lanes(address, slot, mask, blank.element)
+        result.value = k.emit(type, f"load {type}, {slot}")
+    return result.value
+
+
+def store_narrow_by_lanes(address: IrValue, mask: IrValue, value: IrValue) -> None:
+    k = address.k
+    if value.element in ("float", "i32"):
+        masked_store(address, mask, value)
+        return
+    with k.when(~k.any(~mask)):
+        k.do(f"store {value}, {address}, align 1")
+    with k.when(k.any(~mask) & k.any(mask)):
+        slot = k.stack(value.type)
+        k.do(f"store {value}, {slot}")
+        _copy_lanes(slot, address, mask, value.element)
+
+
+def _copy_lanes(source: IrValue, target: IrValue, mask: IrValue, element: str) -> None:
+    """At least one."""
+    k = mask.k
+    left = Variable(mask.bitcast(f"i{mask.lanes}").cast("zext", "i64"))
+    for loop in k.forever():
+        lane = k.call("i64", "llvm.cttz.i64", left.value, k.lift(1, "i1"))
+        here, there = (
+            k.emit("ptr", f"getelementptr {element}, {x}, {lane}") for x in (source, target)
+        )
+        k.do(f"store {k.emit(element, f'load {element}, {here}, align 1')}, {there}, align 1")
+        left.value &= left.value - 1
+        loop.unless(left.value.differs(0))
+
+
 def masked_store(address: IrValue, mask: IrValue, value: IrValue) -> None:
     name = f"llvm.masked.store.{mangled(value)}.p0"
     address.k.call("void", name, value, address, address.k.lift(1, "i32"), mask)

@@ -1,0 +1,135 @@
+"""Make data of static scales and zero points, so that equal layers can share their kernels.
+
+As attributes they become part of the code, and each layer of a quantised model has its own. Only
+the planner sees the graph that is made here. Its steps come back with the graph's own ops.
+"""
+
+import hashlib
+import itertools
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgraph.graph import DType, Graph, Op, Tensor, dense_strides
+from jaxgraph.graph.editing import fresh_ids
+from jaxgraph.kernels.step import Step
+from jaxgraph.ops import traits_of
+from jaxgraph.ops.constants import constant_text, constant_value
+
+_BYTES = (DType.u8, DType.s8)
+
+
+@dataclass(frozen=True, eq=False)
+class _Numbers:
+    """A step's `lower`, which gives them."""
+
+    array: np.ndarray[Any, Any]
+
+    def __call__(self) -> list[jax.Array]:
+        return [jnp.asarray(self.array)]
+
+    def on_host(self, operands: Sequence[Any], results: Sequence[Any]) -> None:
+        results[0][...] = self.array
+
+
+def has_equal_quantized_layers(graph: Graph) -> bool:
+    def is_quantized(op: Op) -> bool:
+        source = graph.producers.get(op.inputs[1].id)
+        return bool(source and traits_of(source).has_static_scales)
+
+    products = (op for op in graph.ops if traits_of(op).product and len(op.inputs) > 1)
+    shapes = Counter(tuple(t.shape for t in op.inputs) for op in products if is_quantized(op))
+    return max(shapes.values(), default=0) > 1
+
+
+class ScalesAsData:
+    """New tensors have ids below `lowest_id`, as temporaries do."""
+
+    def __init__(self, graph: Graph, constants: Container[int], lowest_id: int) -> None:
+        self._original, self._constants = graph, constants
+        self._op_ids, self._tensor_ids = fresh_ids(graph)[0], itertools.count(lowest_id - 1, -1)
+        self.steps: list[Step] = []  # that make the new inputs
+        self.literals: list[Op] = []  # the new ops, for numbers that shape the code
+        self._zeros: dict[tuple[int, bytes], Tensor] = {}
+        self._ops: list[Op] = []
+        self._folded: list[Tensor] = []
+        for op in graph.ops:
+            self._add(op)
+        inputs = (*graph.inputs, *self._folded, *(step.outputs[0] for step in self.steps))
+        self.graph = replace(graph, ops=tuple(self._ops), inputs=inputs)
+
+    @property
+    def new_tensors(self) -> list[Tensor]:
+        return [each.outputs[0] for each in (*self.steps, *self.literals)]
+
+    def restored(self, steps: Iterable[Step]) -> list[Step]:
+        own = {op.id: op for op in self._original.ops}
+        return [replace(x, ops=tuple(own[op.id] for op in x.ops if op.id in own)) for x in steps]
+
+    def _add(self, op: Op) -> None:
+        traits = traits_of(op)
+        if traits.has_static_scales and traits.built_in:
+            if op.inputs[0].dtype is DType.s32 and op.outputs[0].id in self._constants:
+                self._folded += op.outputs  # a bias, which kernels read once it is folded
+                return
+            op = self._dynamic(op)
+        elif op.kind == "Divide":
+            op = self._with_divisor_as_data(op)
+        self._ops.append(op)
+
+    def _dynamic(self, op: Op) -> Op:
+        codes = (op.outputs if op.kind == "Quantize" else op.inputs)[0]
+        if codes.dtype not in _BYTES:
+            return op
+        zeros, limits = np.array(op.attrs["zps"] or [0]), np.iinfo(codes.dtype.numpy)
+        if zeros.min() < limits.min or zeros.max() > limits.max:
+            return op
+        scales = np.array(op.attrs["scales"], np.float32)
+        is_one = scales.size == 1 and scales[0] == 1
+        operands = [self._literal(1, DType.f32) if is_one else self._data(op, scales, DType.f32)]
+        if zeros.any():
+            is_usual = zeros[0] in (limits.min, 128) or codes.id in self._constants
+            if is_usual and (zeros == zeros[0]).all():
+                operands.append(self._literal(zeros[0], codes.dtype))
+            else:
+                operands.append(self._zero_points(op, codes, zeros))
+        attrs = {name: op.attrs[name] for name in ("qtype", "axis")}
+        attrs |= {"group_shape": ()} if op.kind == "Dequantize" else {}
+        return replace(op, kind=f"Dynamic{op.kind}", inputs=(*op.inputs, *operands), attrs=attrs)
+
+    def _zero_points(self, op: Op, codes: Tensor, zeros: np.ndarray[Any, Any]) -> Tensor:
+        """One tensor for both sides of the codes, so that a kernel can see them cancel."""
+        if (key := (codes.id, zeros.tobytes())) not in self._zeros:
+            self._zeros[key] = self._data(op, zeros, codes.dtype)
+        return self._zeros[key]
+
+    def _with_divisor_as_data(self, op: Op) -> Op:
+        """ONNX rounds before it adds a zero point, so there the scale has an op of its own."""
+        graph, (x, divisor) = self._original, op.inputs
+        source, readers = graph.producers.get(divisor.id), graph.consumers[op.outputs[0].id]
+        is_number = source and source.kind == "Constant" and divisor.size == 1
+        if not (source and is_number and [reader.kind for reader in readers] == ["Round"]):
+            return op
+        number = np.full(divisor.shape, constant_value(source))
+        return replace(op, inputs=(x, self._data(op, number, divisor.dtype)))
+
+    def _tensor(self, dtype: DType, shape: tuple[int, ...]) -> Tensor:
+        return Tensor(next(self._tensor_ids), dtype, shape, dense_strides(shape, ()))
+
+    def _data(self, op: Op, numbers: np.ndarray[Any, Any], dtype: DType) -> Tensor:
+        array, tensor = numbers.astype(dtype.numpy), self._tensor(dtype, numbers.shape)
+        key = f"{tensor.type} {hashlib.sha256(array.tobytes()).hexdigest()}"
+        self.steps.append(Step((op,), (), (tensor,), _Numbers(array), key, "numbers"))
+        return tensor
+
+    def _literal(self, number: float, dtype: DType) -> Tensor:
+        attrs = {"value": constant_text(np.array(number, dtype.numpy)), "shape": (1,)}
+        op = Op(next(self._op_ids), "Constant", (), (self._tensor(dtype, (1,)),), attrs)
+        self.literals.append(op)
+        self._ops.append(op)
+        return op.outputs[0]
