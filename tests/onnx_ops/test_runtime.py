@@ -163,6 +163,12 @@ CASES = [
         "y",
     ),
     (
+        "y = NonMaxSuppression(b, s, most, iou, least)",
+        {"b": normal(2, 90, 4), "s": normal(2, 2, 90).round(1) + np.float32(0)},
+        {"most": [36], "iou": np.float32([0.3]), "least": np.float32([-0.5])},
+        "y",
+    ),
+    (
         "y = RoiAlign<output_height = 2, output_width = 3>(x, r, i)",
         {**IMAGE, "r": np.float32([[0, 1, 5, 7], [-3, 2, 2.5, 3]]), "i": np.array([1, 0])},
         {},
