@@ -11,6 +11,7 @@ from jaxgraph.passes.attention import recompute_scores
 from jaxgraph.passes.context import Context
 from jaxgraph.passes.narrowing import narrow_to_slices
 from jaxgraph.passes.ordering import update_early
+from jaxgraph.passes.padding import absorb_padding
 from jaxgraph.passes.raising.activations import gate_by_relu, raise_gelu
 from jaxgraph.passes.raising.alignment import align_softmax
 from jaxgraph.passes.raising.norms import raise_norms
@@ -31,6 +32,7 @@ def direct_logarithms(graph: Graph, context: Context) -> Graph:
 BUILT_IN: tuple[Pass, ...] = (
     direct_logarithms,  # first, since it would change the Log of a softmax that was spelt out
     split_into_slices,
+    absorb_padding,
     align_softmax,
     raise_softmax,
     raise_norms,

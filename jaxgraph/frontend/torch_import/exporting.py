@@ -1,6 +1,7 @@
 """Run PyTorch's ONNX exporter, and import what it gives."""
 
 import functools
+import inspect
 import logging
 import threading
 import warnings
@@ -54,7 +55,7 @@ def onnx_model(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> i
             nodes = _all_nodes(program.graph_module)
             _refuse_random(nodes)
             opset = OPSET if all(map(_suits_onnx_attention, nodes)) else OPSET - 1
-            exported = _exporter(opset)(program, opset_version=opset, optimize=False, verbose=False)
+            exported = _exporter(opset)(program)
     except GraphError:
         raise
     except Exception as error:  # the exporter has many kinds
@@ -82,13 +83,15 @@ def is_random(node: Any) -> bool:
 @functools.cache
 def _exporter(opset: int) -> Callable[..., Any]:
     """`torch.onnx.export` builds its table of ops anew each time, which takes over a second."""
+    options = {"opset_version": opset, "optimize": False, "verbose": False}
     try:
         from torch.onnx._internal.exporter import _core, _registration
 
         registry = _registration.ONNXRegistry.from_torchlib(opset)
-        return functools.partial(_core.export, registry=registry)
-    except (ImportError, AttributeError, TypeError):  # these are private, and may move
-        return functools.partial(torch.onnx.export)
+        inspect.signature(_core.export).bind(None, registry=registry, **options)
+        return functools.partial(_core.export, registry=registry, **options)
+    except (ImportError, AttributeError, TypeError):  # these are private, and differ by release
+        return functools.partial(torch.onnx.export, **options)
 
 
 def _all_nodes(module: Any) -> list[Any]:
