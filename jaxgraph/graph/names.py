@@ -27,4 +27,6 @@ def with_names(op: Op, names: Mapping[int, str]) -> Op:
     def named(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return tuple(replace(t, name=names[t.id]) if t.id in names else t for t in tensors)
 
+    if not any(t.id in names for t in (*op.inputs, *op.outputs)):
+        return op
     return replace(op, inputs=named(op.inputs), outputs=named(op.outputs))

@@ -1,5 +1,6 @@
 """The three things that go into the disk cache, each keyed by all that it is made from."""
 
+import functools
 import pickle
 import re
 from collections.abc import Callable, Hashable, Sequence
@@ -40,18 +41,23 @@ def object_code(disk: DiskCache, key: Hashable, build: Callable[[], bytes]) -> b
 
 def xla_executable(
     disk: DiskCache,
-    lowered: jax.stages.Lowered,
+    lower: Callable[[], jax.stages.Lowered],
     steps: Sequence[Step],
     device: Device,
     options: dict[str, Any] | None,
+    recipe: Callable[[], object] | None = None,
 ) -> jax.stages.Compiled:
+    """A `recipe` is all that jaxgraph's own code lowers it from. A hit then saves the lowering."""
+    lowered = functools.cache(lower)
+
     def describe() -> object:
         # The text leaves out the scopes, by which the HLO is mapped back to ops.
         target = (device.client.platform_version, device.device_kind, device.id)
-        return target, options, [step.scope for step in steps], lowered.as_text()
+        source = (source_digest(), _jax_settings(), recipe()) if recipe else lowered().as_text()
+        return target, options, [step.scope for step in steps], source
 
     def dump(compiled: jax.stages.Compiled) -> bytes:
-        if not is_self_contained(lowered.as_text()):
+        if not is_self_contained(lowered().as_text()):
             raise ValueError("the text names neither those arrays' values nor a callback's code")
         return pickle.dumps(serialize_executable.serialize(compiled))
 
@@ -65,8 +71,13 @@ def xla_executable(
     if serialize_executable is None:
         disk = NO_CACHE
     return _taking_4_bits(
-        disk.fetch(describe, lambda: compile_lowered(lowered, device, options), dump, load)
+        disk.fetch(describe, lambda: compile_lowered(lowered(), device, options), dump, load)
     )
+
+
+def _jax_settings() -> list[tuple[str, Any]]:
+    """As this thread has them. Some, such as the precision of products, reach the lowering."""
+    return sorted(jax.config.values.items())
 
 
 def is_self_contained(stablehlo: str) -> bool:

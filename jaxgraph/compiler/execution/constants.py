@@ -4,6 +4,7 @@ import copy
 import hashlib
 import weakref
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -125,8 +126,8 @@ class Constants:
             release_pages(given[tensor.id])
         folds, key = {} if folds is None else folds, tuple(t.id for t in wanted)
         if key not in folds:
-            lowered, options = jax.jit(fold).lower(*arrays), xla_options(device)
-            folds[key] = artefacts.xla_executable(disk, lowered, steps, device, options)
+            lower, options = partial(jax.jit(fold).lower, *arrays), xla_options(device)
+            folds[key] = artefacts.xla_executable(disk, lower, steps, device, options)
         return list(jax.block_until_ready(folds[key](*arrays)))
 
 

@@ -68,12 +68,14 @@ def fold_on_host(
 
     with ThreadPoolExecutor(core_count(), "jaxgraph-fold") as pool:
         each = pool.map if sum(t.nbytes for t in wanted) >= _LEAST_SHARED_BYTES else map
+        copies = each(place, [t for t in wanted if t.id in given])  # which a pool starts at once
         for wave in _waves(steps):
             list(each(run, wave))
             readers.subtract(t.id for step in wave for t in step.inputs)
             for tensor_id in [i for i in values if not readers[i] and i not in places]:
                 del values[tensor_id]
-        list(each(place, [t for t in wanted if t.id not in launched]))
+        list(copies)
+        list(each(place, [t for t in wanted if t.id not in launched and t.id not in given]))
     return list(places.values())
 
 

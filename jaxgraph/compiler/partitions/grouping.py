@@ -41,7 +41,13 @@ def make_partitions(plan: Plan, options: Options) -> tuple[Partition, ...]:
         wanted.update(inputs)
         partitions.append((tuple(steps), tuple(inputs.values()), outputs, plan.orders, place))
     originals: Originals = {}
-    shared = (plan.graph.fpmath, options.disk, originals, options.deterministic)
+    shared = (
+        plan.graph.fpmath,
+        options.disk,
+        originals,
+        options.deterministic,
+        bool(options.extensions),
+    )
     return tuple(Partition(*fields, *shared) for fields in reversed(partitions))
 
 

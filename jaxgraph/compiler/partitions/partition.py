@@ -7,7 +7,7 @@ import time
 import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import jax
 import numpy as np
@@ -24,8 +24,8 @@ from jaxgraph.graph import FpMath, Op, Order, Tensor
 from jaxgraph.kernels.backends import backend_for
 from jaxgraph.kernels.orders import to_logical, to_physical
 from jaxgraph.kernels.step import ADDRESS, SCOPE, Step
-from jaxgraph.ops import storage
-from jaxgraph.ops.opaque import needs_x64, x64_if
+from jaxgraph.ops import storage, traits_of
+from jaxgraph.ops.opaque import equation_of, needs_x64, x64_if
 
 Originals = dict[Hashable, tuple[jax.stages.Compiled, list[str]]]  # each with its steps' scopes
 _ids = itertools.count(100_000)
@@ -45,6 +45,7 @@ class Partition:
     # Shared by the partitions of one executable, so that repeated layers compile once.
     originals: Originals = field(default_factory=dict, repr=False)
     deterministic: bool = False
+    has_extensions: bool = True  # whether a rule of the user's may be among its steps
     id: int = field(default_factory=_ids.__next__)
     planning_ms: float = 0.0  # its share of generating kernels and folding constants
     compile_ms: float = 0.0  # in XLA
@@ -139,7 +140,7 @@ class Partition:
         allocate = jax.jit(lambda: self._unwritten(specs), out_shardings=specs[0].sharding)
         with x64_if(needs_x64(self.ops)):
             lowered = allocate.lower()
-        return artefacts.xla_executable(self.disk, lowered, (), self.device, None)
+        return artefacts.xla_executable(self.disk, lambda: lowered, (), self.device, None)
 
     def _unwritten(
         self, specs: Sequence[jax.ShapeDtypeStruct], after: Sequence[jax.Array] = ()
@@ -171,19 +172,34 @@ class Partition:
     def _scopes(self) -> list[str]:
         return [step.scope for step in self.steps]
 
+    def _is_ours(self) -> bool:
+        """Whether its steps' keys say all that they do, given jaxgraph's source."""
+        is_built_in = all(traits_of(op).built_in and not equation_of(op) for op in self.ops)
+        return is_built_in and not self.has_extensions and self.device.platform == "cpu"
+
+    def _recipe(self, reuse: bool, by_address: bool) -> object:
+        steps = [(x.key, [t.id for t in (*x.inputs, *x.outputs)]) for x in self.steps]
+        ports = [(t.id, t.type, self.orders[t.id]) for t in (*self.inputs, *self.outputs)]
+        passing = reuse, sorted(self.addressed) if by_address else None
+        return steps, ports, len(self.inputs), self.fpmath, passing
+
     def _compile(
         self, reuse: bool, by_address: bool, spare_bytes: Sequence[int] = ()
     ) -> jax.stages.Compiled:
-        with x64_if(needs_x64(self.ops)):
-            lowered = self.traced(reuse, by_address, spare_bytes).lower()
+        @cache
+        def lower() -> jax.stages.Lowered:
+            with x64_if(needs_x64(self.ops)):
+                return self.traced(reuse, by_address, spare_bytes).lower()
+
         options = xla_options(self.device, self.deterministic)
         build = partial(
-            artefacts.xla_executable, self.disk, lowered, self.steps, self.device, options
+            artefacts.xla_executable, self.disk, lower, self.steps, self.device, options
         )
         # Equal text would not show which of several steps made an instruction.
         if len(self.steps) > 1:
-            return build()
-        if not artefacts.is_self_contained(text := lowered.as_text()):
+            is_described = self._is_ours() and not spare_bytes  # whose kernel tracing must load
+            return build(partial(self._recipe, reuse, by_address) if is_described else None)
+        if not artefacts.is_self_contained(text := lower().as_text()):
             return build()
         key = self.device, re.sub(r"@jit_partition_\w+", "", text, count=1)
         if key not in self.originals:

@@ -28,4 +28,4 @@ def _xla_step(op: Op, fpmath: FpMath, isolate: bool) -> Step:
         results = lower_op(op, operands, fpmath)
         return list(map(isolate_product, results)) if isolate else results
 
-    return Step((op,), op.inputs, op.outputs, lower, key=repr(op))
+    return Step((op,), op.inputs, op.outputs, lower, key=repr((op, isolate)))

@@ -244,7 +244,9 @@ def _unpacked(packed: Value, bits: int, shape: Shape) -> Array:
         rows = x.reshape(math.prod(shape[:-1]), -1)
         if xp(x) is np and bits == 4:  # three times as fast as stacking
             pairs = rows.astype(np.uint16, order="C")
-            codes = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+            pairs |= pairs << 4
+            pairs &= 0x0F0F
+            codes = pairs.view(np.uint8)
         else:
             parts = [rows >> shift & np.uint8(2**bits - 1) for shift in range(0, 8, bits)]
             codes = xp(x).stack(parts, -1).reshape(len(rows), -1)
