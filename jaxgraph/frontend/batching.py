@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from jaxgraph.frontend.batch_size import batched_inputs
 from jaxgraph.frontend.independence import require_independent
 from jaxgraph.frontend.inference import infer_op
+from jaxgraph.frontend.open_axes import shape_of, trace_at
 from jaxgraph.graph import Graph, GraphError, Op, Shape, Tensor
 from jaxgraph.graph.errors import blame
 from jaxgraph.ops import traits_of
@@ -35,14 +36,14 @@ class Batching:
                     raise GraphError(cause, hint="name the batched inputs with batched=[...]")
             ids = tuple(t.id for t in tensors)
             # Whatever differs between two batch sizes is the batch.
-            two, three = (_resized(graph, ids, size) for size in (2, 3))
+            two, three = (resized(graph, ids, size) for size in (2, 3))
             require_independent(two, three)
         axes = {t.id: _changed_axis(t.shape, three.tensors[t.id].shape) for t in two.outputs}
         return cls(graph, ids, {i: axis for i, axis in axes.items() if axis is not None})
 
     def at(self, size: int) -> Graph:
         with blame(source=self.graph.source):
-            return _resized(self.graph, self.inputs, size)
+            return resized(self.graph, self.inputs, size)
 
 
 def likely_batched(graph: Graph, candidates: Collection[int]) -> set[int]:
@@ -50,6 +51,8 @@ def likely_batched(graph: Graph, candidates: Collection[int]) -> set[int]:
 
     Where `--mb` finds none, the first input stands in.
     """
+    if graph.template:
+        return {i for i in candidates if i in graph.axes and shape_of(graph.axes[i])[:1] == (-1,)}
     variables = [t for t in graph.inputs if t.id in candidates and t.role != "constant"]
     found = set()
     with contextlib.suppress(GraphError):
@@ -75,7 +78,11 @@ def _broadcasts(op: Op) -> bool:
     return traits_of(op).family == "binary" or "auto_broadcast" in op.attrs
 
 
-def _resized(graph: Graph, input_ids: Collection[int], size: int) -> Graph:
+def resized(graph: Graph, input_ids: Collection[int], size: int) -> Graph:
+    """With the first axis of these inputs at `size`."""
+    if graph.template:
+        shapes = {t.id: t.shape for t in graph.inputs if t.id not in graph.values}
+        return trace_at(graph, shapes | {i: (size, *shapes[i][1:]) for i in input_ids}, {})
     declared = graph.tensors[next(iter(input_ids))].shape[0]
     tensors = {
         t.id: t.with_shape((size, *t.shape[1:])) if t.id in input_ids else t for t in graph.inputs

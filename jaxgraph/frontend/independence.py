@@ -32,6 +32,7 @@ _AXIS_BLIND = frozenset(
 
 def require_independent(two: Graph, three: Graph) -> None:
     """The two are one graph, at batches of 2 and 3."""
+    _require_alike(two, three)
     seen = set()
     for small, large in zip(two.ops, three.ops, strict=True):
         types = [t.type for op in (small, large) for t in (*op.inputs, *op.outputs)]
@@ -40,6 +41,20 @@ def require_independent(two: Graph, three: Graph) -> None:
             seen.add(key)
             with blame(op=small):
                 _compare(jaxpr_of(small, two.fpmath), jaxpr_of(large, two.fpmath))
+
+
+def _require_alike(two: Graph, three: Graph) -> None:
+    """A model is traced for each size, and may compute anything from that."""
+    wiring = [[(op.kind, [t.id for t in op.inputs]) for op in x.ops] for x in (two, three)]
+    if two.is_probe or wiring[0] != wiring[1] or two.values.keys() != three.values.keys():
+        raise _mixes("its ops depend on the batch size, or on its inputs' values")
+    if not all(x is three.values[i] or _same(x, three.values[i]) for i, x in two.values.items()):
+        raise _mixes("its constants depend on the batch size")
+    for small, large in zip(two.ops, three.ops, strict=True):
+        attrs = [repr({**op.attrs, "shape": ()}) for op in (small, large)]
+        if small.inputs == large.inputs and attrs[0] != attrs[1]:
+            with blame(op=small):
+                raise _mixes("its arithmetic depends on the batch size")
 
 
 def _compare(two: Any, three: Any) -> None:

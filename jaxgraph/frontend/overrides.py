@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from jaxgraph.frontend.batch_size import batched_inputs
+from jaxgraph.frontend.batch_size import batched_inputs, token_inputs
+from jaxgraph.frontend.batching import resized
 from jaxgraph.frontend.inference import infer
 from jaxgraph.frontend.op_edits import edit_ops
 from jaxgraph.graph import DType, FpMath, Graph, GraphError, Op, Order, Shape, Tensor, dense_strides
@@ -58,6 +60,9 @@ def apply(graph: Graph, overrides: Overrides, notes: list[str]) -> Graph:
     with blame(source=graph.source):
         specs = _port_specs(graph, overrides.shapes, notes)
         batched = batched_inputs(graph) if overrides.mb else ()
+        if batched and not specs and token_inputs(graph):  # unlike benchdnn's, its reshapes follow
+            with suppress(GraphError):
+                graph = resized(infer(graph), batched, overrides.mb)
         graph = _retyped(graph, overrides.dtypes)
         _require_tensors(graph, overrides.roles, "--tensor-property")
         graph = with_tensors(

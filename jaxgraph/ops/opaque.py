@@ -35,6 +35,7 @@ class Equation:
     # The equation again, given a function in the place of each body, without those arguments.
     with_bodies: Callable[[Sequence[Function]], Function] | None = None
     repeats: int = 1  # how often a body runs, where that is known beforehand
+    calls_python: bool = False  # itself, or in a body
 
     def __repr__(self) -> str:
         return self.key

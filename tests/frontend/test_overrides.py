@@ -57,6 +57,18 @@ def test_mb_follows_the_batch_and_beats_in_shapes():
     assert [t.shape[0] for t in graph.inputs] == [5, 5, 1, 5, 4]
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_mb_finds_token_ids_and_their_masks(batch):
+    b = Builder()
+    ids, mask = b.input("ids", [batch, 6], "s32"), b.input("mask", [batch, 6])
+    table, positions = b.input("table", [20, 8]), b.input("positions", [1, 6, 8])
+    rows = b.op("Gather", table, ids, axis=0).reshape(batch, 6, 2, 4).reshape(batch, 6, 8)
+    (rows + positions) * mask.reshape(batch, 6, 1)
+    graph = changed(b.build(), "--mb=5")
+    assert [t.shape[0] for t in graph.inputs] == [5, 5, 20, 1]
+    assert graph.outputs[0].shape == (5, 6, 8)
+
+
 def test_one_type_for_all_spares_parameters_and_conditions():
     b = Builder()
     x, gamma, beta = b.input("x", [2, 8]), b.input("g", [8]), b.input("b", [8])

@@ -12,13 +12,12 @@ from jaxgraph.compiler.devices import find_device
 from jaxgraph.compiler.execution.constants import Constants
 from jaxgraph.compiler.jit import lifetimes
 from jaxgraph.compiler.options import Options
-from jaxgraph.compiler.planning.bodies import PlannedBody
+from jaxgraph.compiler.planning.bodies import PlannedBody, may_gain
 from jaxgraph.compiler.planning.plan import plan_body
 from jaxgraph.frontend.jax_import import values
 from jaxgraph.frontend.jax_import.importer import import_jaxpr
 from jaxgraph.kernels.backends import backend_for
 from jaxgraph.kernels.step import generated_code, uncached
-from jaxgraph.ops import storage
 
 _LEAST_FOLDED_BYTES = 1 << 16  # of closed-over arrays; less is quicker to pack in every call
 
@@ -34,8 +33,9 @@ def lower(
         jax.numpy_dtype_promotion("standard"),
         backend_for(find_device("cpu")).compiling_ahead(uncached),
     ):
-        if _stays_in_this_process_on_one_device(context.module_context):
-            planned = plan_body(import_jaxpr(jaxpr), 0, options, donors)
+        is_local = _stays_in_this_process_on_one_device(context.module_context)
+        if is_local and (may_gain(body := import_jaxpr(jaxpr)) or options.extensions):
+            planned = plan_body(body, 0, options, donors)
             if planned.is_worthwhile or options.extensions:
                 codes = generated_code([*planned.folded, *planned.steps])
                 context.module_context.add_keepalive(lifetimes.lease(codes))
@@ -73,8 +73,7 @@ def _folded_ahead(planned: PlannedBody) -> dict[int, jax.Array]:
     wanted = {t.id: t for step in planned.steps for t in step.inputs if t.id in derived}
     if not wanted:
         return {}
-    given = {i: storage.to_storage(x, graph.tensors[i].dtype) for i, x in graph.values.items()}
     with jax.core.eval_context(), jax.transfer_guard("allow"):
-        constants = Constants(given, find_device("cpu"))
+        constants = Constants(planned.carried, find_device("cpu"))
         arrays = constants.fold(planned.folded, planned.orders, [*wanted.values()], NO_CACHE)
     return dict(zip(wanted, arrays, strict=True))

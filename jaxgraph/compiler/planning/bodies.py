@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import jax
 
@@ -10,7 +12,7 @@ from jaxgraph.graph import Op, Order
 from jaxgraph.kernels.orders import to_logical, to_physical
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops import storage, traits_of
-from jaxgraph.ops.opaque import Body, Equation, Function
+from jaxgraph.ops.opaque import Body, Equation, Function, equation_of
 
 _LEAST_ELEMENTS = 1 << 15  # over all ops in kernels
 
@@ -26,9 +28,13 @@ class PlannedBody:
     def is_worthwhile(self) -> bool:
         """If not, XLA should get the function as JAX has it: it keeps small loops in one piece."""
         ops = [op for step in self.steps if step.code for op in step.ops]
-        elements = sum(max(t.size for t in (*op.inputs, *op.outputs)) for op in ops)
-        has_product = any(traits_of(op).product for op in ops)
-        return has_product or elements >= _LEAST_ELEMENTS or any(step.inner for step in self.steps)
+        return _is_much_work(ops) or any(step.inner for step in self.steps)
+
+    @cached_property
+    def carried(self) -> dict[int, Any]:
+        """Its graph's values, in storage form."""
+        graph = self.body.graph
+        return {i: storage.to_storage(x, graph.tensors[i].dtype) for i, x in graph.values.items()}
 
     def bind(
         self, invariants: Sequence[jax.Array], known: Mapping[int, jax.Array] | None = None
@@ -40,9 +46,7 @@ class PlannedBody:
         graph, fixed = self.body.graph, dict(known or {})
         arguments = [t.id for t in graph.inputs if t.id not in graph.values]
         values = dict(zip(arguments, invariants, strict=False))
-        values |= {
-            i: storage.to_storage(x, graph.tensors[i].dtype) for i, x in graph.values.items()
-        }
+        values |= self.carried
         read = [t.id for step in self.steps for t in step.inputs] + [
             t.id for t in self.body.results
         ]
@@ -58,6 +62,18 @@ class PlannedBody:
             return [values[t.id] for t in self.body.results]
 
         return function
+
+
+def may_gain(body: Body) -> bool:
+    """False if not even kernels for all of its ops would be worthwhile, so it needs no plan."""
+    equations = filter(None, map(equation_of, body.graph.ops))
+    inner = (each for equation in equations for each in equation.bodies)
+    return _is_much_work(body.graph.ops) or any(map(may_gain, inner))
+
+
+def _is_much_work(ops: Sequence[Op]) -> bool:
+    elements = sum(max(t.size for t in (*op.inputs, *op.outputs)) for op in ops)
+    return elements >= _LEAST_ELEMENTS or any(traits_of(op).product for op in ops)
 
 
 def control_flow_step(op: Op, equation: Equation, bodies: Sequence[PlannedBody]) -> Step:

@@ -7,7 +7,7 @@ from jaxgraph.compiler.cache import artefacts
 from jaxgraph.compiler.cache.disk import NO_CACHE
 from jaxgraph.compiler.devices import Device, find_device
 from jaxgraph.compiler.options import Options
-from jaxgraph.compiler.planning.bodies import PlannedBody, control_flow_step
+from jaxgraph.compiler.planning.bodies import PlannedBody, control_flow_step, may_gain
 from jaxgraph.compiler.planning.extensions import implemented, optimized
 from jaxgraph.compiler.planning.layout import memory_orders
 from jaxgraph.compiler.planning.tracing import needed
@@ -72,7 +72,8 @@ def plan_body(
     by_id = {body.results[n].id: body.graph.inputs[m].id for n, m in (donors or {}).items()}
     plan = make_plan(graph, constants, options, declared=False, donors=by_id, folds_once=False)
     steps: Sequence[Step] = plan.steps
-    if not any(map(_calls_python, graph.ops)):  # an exception would strand the arena
+    equations = filter(None, map(equation_of, graph.ops))
+    if not any(each.calls_python for each in equations):  # an exception would strand the arena
         backend = backend_for(find_device(options.engine))
         steps = backend.with_arena(steps, {t.id for t in graph.outputs})
     return PlannedBody(body, plan.folded, steps, plan.orders)
@@ -87,18 +88,15 @@ def _through_views(graph: Graph, donors: Mapping[int, int]) -> dict[int, int]:
     return found
 
 
-def _calls_python(op: Op) -> bool:
-    if not (equation := equation_of(op)):
-        return False
-    inner = (each for body in equation.bodies for each in body.graph.ops)
-    is_callback = traits_of(op).has_effects or "callback" in equation.primitive
-    return is_callback or any(map(_calls_python, inner))
-
-
 def _control_flow(ops: Sequence[Op], options: Options) -> Iterator[Step]:
     """A step for each loop or branch whose bodies gain a kernel. The rest stay as JAX has them."""
     for op in ops:
-        if (equation := equation_of(op)) and equation.bodies:
+        equation = equation_of(op)
+        if (
+            equation
+            and equation.bodies
+            and (options.extensions or any(map(may_gain, equation.bodies)))
+        ):
             engine = options.place.get(op.id, options.engine)
             inner = replace(options, engine=engine, policy="fusion", cuts=(), place={})
             pairs = zip(equation.bodies, equation.invariants, strict=True)

@@ -42,11 +42,13 @@ class BatchedProgram(Program):
         if not isinstance(max_batch, int | np.integer) or not 1 <= max_batch <= MAX_DIM:
             raise GraphError(f"max_batch is {max_batch!r}", hint="give a positive whole number")
         super().__init__(graph, constants, options)
-        if graph.axes or graph.template:  # its traces at two batch sizes need not be alike
-            hint = "leave it out: a model with open axes compiles once for each size"
-            raise GraphError("max_batch takes no ONNX model", hint=hint, source=graph.source)
+        if graph.axes and not graph.template:
+            hint = "export it with an open first axis, and give that no size in dims="
+            raise GraphError("the model's batch is fixed", hint=hint, source=graph.source)
         self.max_batch, self.padding = operator.index(max_batch), 0.0
-        declared = super()._graph_at({t.id: t.shape for t in self.inputs})
+        declared = (
+            graph if graph.template else super()._graph_at({t.id: t.shape for t in self.inputs})
+        )
         if batched is None:
             ids = likely_batched(declared, [t.id for t in self.inputs])
         else:
@@ -54,9 +56,7 @@ class BatchedProgram(Program):
         self.batching = Batching.of(declared, ids)
         self.sizes = bucket_sizes(self.max_batch)
         self._pinned = {self._key(self._shapes_at(size), bound=False) for size in self.sizes}
-        self._buckets = [
-            (self._executable(self._shapes_at(size), bound=False), Staging()) for size in self.sizes
-        ]
+        self._buckets = [(self.prepare(self._shapes_at(size)), Staging()) for size in self.sizes]
 
     def __reduce__(self) -> tuple[Any, ...]:
         sources = (*self._sources(), self.max_batch, tuple(self.batching.inputs))
@@ -87,7 +87,7 @@ class BatchedProgram(Program):
         staging.give_back(padded)
         if batch != size:
             for tensor_id, axis in self.batching.outputs.items():
-                outputs[tensor_id] = self._trimmed(tensor_id, outputs[tensor_id], axis, batch, size)
+                outputs[tensor_id] = self._trimmed(outputs[tensor_id], axis, batch, size)
         return renamed(outputs, output_names(self.graph, inputs))
 
     def _shapes_at(self, size: int) -> dict[int, Shape]:
@@ -115,15 +115,13 @@ class BatchedProgram(Program):
                 )
         return batch
 
-    def _trimmed(
-        self, tensor_id: int, array: jax.Array, axis: int, batch: int, size: int
-    ) -> jax.Array:
+    def _trimmed(self, array: jax.Array, axis: int, batch: int, size: int) -> jax.Array:
         live = np.asarray(array)[
             (slice(None),) * axis + (slice(array.shape[axis] // size * batch),)
         ]
-        if (dtype := self.graph.tensors[tensor_id].dtype) is DType.s64:
-            words = private_copy(storage.to_storage(live, dtype), self.device)
-            trimmed: jax.Array = storage.from_storage(words, dtype)
+        if live.dtype == np.int64:
+            words = private_copy(storage.to_storage(live, DType.s64), self.device)
+            trimmed: jax.Array = storage.from_storage(words, DType.s64)
         else:
             trimmed = jax.device_put(live, self.device)
         return trimmed

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 from jaxgraph.frontend.jax_import import values
 from jaxgraph.frontend.jax_import.control_flow import ControlFlow
@@ -42,7 +43,14 @@ def equation_for(equation: Any) -> Equation:
     is_plain = not equation.effects and all(map(_is_plain, params.values()))
     key = f"{primitive.name}{params if is_plain else next(_serial_numbers)}"
     shapes = tuple(values.tensor_type(atom.aval)[1] for atom in equation.invars)
-    return Equation(primitive.name, key, _on_storage(equation, bind), shapes)
+    function = _on_storage(equation, bind)
+    return Equation(primitive.name, key, function, shapes, calls_python=_calls_python(equation))
+
+
+def _calls_python(equation: Any) -> bool:
+    """A callback holds the function that it calls. An effect may stand for one too."""
+    inner = (each for jaxpr in core.jaxprs_in_params(equation.params) for each in jaxpr.eqns)
+    return bool(equation.effects) or "callback" in equation.params or any(map(_calls_python, inner))
 
 
 def with_bodies(equation: Any, flow: ControlFlow, bodies: Sequence[Body]) -> Equation:
