@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from jaxgraph.frontend.batch_size import batched_inputs
 from jaxgraph.frontend.independence import require_independent
 from jaxgraph.frontend.inference import infer_op
-from jaxgraph.frontend.open_axes import shape_of, trace_at
+from jaxgraph.frontend.open_axes import shape_of, trace_at, with_dims
 from jaxgraph.graph import Graph, GraphError, Op, Shape, Tensor
 from jaxgraph.graph.errors import blame
 from jaxgraph.ops import traits_of
@@ -81,6 +81,8 @@ def _broadcasts(op: Op) -> bool:
 def resized(graph: Graph, input_ids: Collection[int], size: int) -> Graph:
     """With the first axis of these inputs at `size`."""
     if graph.template:
+        names = (axis for i in input_ids for axis in graph.axes.get(i, ())[:1])
+        graph = with_dims(graph, {name: size for name in names if isinstance(name, str)})
         shapes = {t.id: t.shape for t in graph.inputs if t.id not in graph.values}
         return trace_at(graph, shapes | {i: (size, *shapes[i][1:]) for i in input_ids}, {})
     declared = graph.tensors[next(iter(input_ids))].shape[0]

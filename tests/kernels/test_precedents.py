@@ -1,0 +1,97 @@
+"""Layers that look the same are matched once, and get the steps that matching would give."""
+
+import dataclasses
+from unittest import mock
+
+import numpy as np
+from kernel_harness import assert_kernel, needs_kernels, ragged, seeded
+
+from jaxgraph import Builder
+from jaxgraph.compiler import Options
+from jaxgraph.compiler.planning.plan import make_plan
+from jaxgraph.kernels import planner, precedents
+from jaxgraph.kernels.cpu.runtime.jit import UNOPTIMISED
+from jaxgraph.kernels.scope import Scope
+from jaxgraph.kernels.step import generated_code
+
+
+def plan_of(graph, **options):
+    constants = {t.id for t in graph.inputs if t.role == "constant"}
+    return make_plan(graph, constants, Options(**options), declared=True)
+
+
+def described(plan):
+    """All but the ids of temporaries."""
+    return plan.choices, [
+        (x.key, sorted(op.id for op in x.ops), [max(t.id, -1) for t in (*x.inputs, *x.outputs)])
+        for x in (*plan.folded, *plan.steps)
+    ]
+
+
+def stack(rng, layers, quirks):
+    """Equal layers. With `quirks`, some differ in a way that a kernel must not overlook."""
+    b, rows, width = Builder(), ragged(rng, 20, 50), ragged(rng, 24, 48)
+    x, shared, results = b.input("x", [rows, width]), b.constant("shared", [width]), []
+    for n in range(layers):
+        quirk = rng.randrange(9) if quirks else None
+        weights = (b.input if quirk == 0 else b.constant)(f"w{n}", [width, width])
+        hidden = x @ weights + (shared if quirk == 1 else b.constant(f"b{n}", [width]))
+        active = b.op("LeakyReLU", hidden, alpha=0.5 if quirk == 2 else 0.25)
+        if quirk == 3:
+            results.append(hidden)
+        x = b.op("SoftMax", active + (hidden if quirk == 4 else x), axis=-1)
+    return b.build(x, *results)
+
+
+@seeded(8)
+def test_a_repeated_choice_is_the_one_that_matching_gives(rng):
+    graph = stack(rng, 8, quirks=True)
+    repeated = described(plan_of(graph))
+    with mock.patch.object(precedents.Precedents, "may_recur", lambda *_: False):
+        assert repeated == described(plan_of(graph))
+
+
+@seeded(2)
+def test_repeated_steps_give_right_values(rng):
+    assert_kernel(stack(rng, 5, quirks=True), "matmul")
+
+
+@seeded(1)
+def test_more_layers_take_no_more_matching(rng):
+    counts, match = [], planner._Planner._matched
+    for layers in (4, 12):
+        with mock.patch.object(planner._Planner, "_matched", autospec=True, wraps=match) as spy:
+            spy.side_effect = match
+            plan_of(stack(type(rng)(0), layers, quirks=False))
+        counts.append(spy.call_count)
+    assert counts[0] == counts[1]
+
+
+def test_every_table_of_a_scope_is_watched():
+    others = {"graph", "temporary_ids", "is_divided"}
+    fields = {field.name for field in dataclasses.fields(Scope)}
+    assert fields - others == {*precedents.BY_OP, *precedents.BY_TENSOR}
+
+
+@seeded(2)
+def test_layers_that_differ_in_their_scales_share_code(rng):
+    b, draw = Builder(), np.random.default_rng(rng.randrange(100))
+    x = b.input("x", [24, 32])
+    for n in range(7):
+        scale = {"scales": [draw.uniform(0.03, 0.04)], "zps": [100 + n]}
+        x = b.op("Dequantize", b.op("Quantize", x, **scale), **scale)
+        scales = {"scales": draw.uniform(0.002, 0.003, 32).tolist(), "qtype": "per_channel"}
+        x = x @ b.op("Dequantize", b.constant(f"w{n}", [32, 32], "s8"), **scales)
+    graph = b.build()
+    codes = generated_code(plan_of(graph).steps)
+    assert len(codes) == 7 and len({code.text for code in codes}) <= 3
+    assert_kernel(graph, "matmul_int8")
+
+
+@needs_kernels
+def test_only_small_weights_are_packed_by_unoptimised_code():
+    b = Builder()
+    b.input("x", [64, 64]) @ b.constant("small", [64, 1024]) @ b.constant("large", [1024, 2048])
+    plan = plan_of(b.build())
+    assert [step.code.text.startswith(UNOPTIMISED) for step in plan.folded] == [True, False]
+    assert not any(step.code.text.startswith(UNOPTIMISED) for step in plan.steps)
