@@ -29,7 +29,6 @@ from jaxgraph.kernels.cpu.pool.match import avg_pool, interpolate, max_pool, max
 from jaxgraph.kernels.cpu.reduce.group_norm import group_norm, suits_slabs
 from jaxgraph.kernels.cpu.reduce.joint import joint_reductions
 from jaxgraph.kernels.cpu.reduce.match import reduction
-from jaxgraph.kernels.cpu.runtime.tables import varying_numbers
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.scope import Scope
@@ -71,11 +70,9 @@ class Families:
         self._target, self._winograd = target, winograd
         self._traced: dict[Hashable, Any] = {}
         self._reducing: dict[int, bool] = {}
-        self._varying = frozenset[float]()
 
     def anchors(self, scope: Scope, ops: Sequence[Op]) -> Iterator[Op]:
         """The heaviest first, so that they take in their neighbours."""
-        self._varying = varying_numbers(scope.graph.ops)
         ops = [op for op in ops if all(tensor.size for tensor in (*op.inputs, *op.outputs))]
         yield from (op for op in ops if op.kind in _FAMILIES)
         if self._target is None:
@@ -104,7 +101,6 @@ class Families:
             winograd=self._winograd,
             traced=self._traced,
             reducing=self._reducing,
-            varying=self._varying,
         )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -17,7 +17,6 @@ from jaxgraph.kernels.cpu.runtime.calls import KernelCall
 from jaxgraph.kernels.cpu.runtime.code import Code
 from jaxgraph.kernels.cpu.runtime.jit import UNOPTIMISED
 from jaxgraph.kernels.cpu.runtime.scheduler import KEPT_SCRATCH
-from jaxgraph.kernels.cpu.runtime.tables import Tables
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.vector.indices import round_up, unravel
 from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrFunction, IrValue, Variable, module
@@ -28,7 +27,7 @@ from jaxgraph.kernels.step import Step
 _MAX_SCRATCH = 1 << 30  # for each thread
 _MAX_INSTRUCTIONS = 100_000  # LLVM takes several seconds over this many
 _MAX_ELEMENTS = 2**31 - 1  # each lane's own offset has 32 bits
-_ELEMENTS = {"int": "i32", "uint": "i32", "bool": "i1"}  # in registers
+_ELEMENTS = {"float": "float", "int": "i32", "uint": "i32", "bool": "i1"}  # in registers
 
 Known = Mapping[Expr | Name, IrValue]  # placeholders by name, and nodes that are computed already
 
@@ -43,13 +42,7 @@ class Lanes:
 
 
 class KernelBuilder(IrFunction):
-    def __init__(
-        self,
-        target: Target,
-        scope: Scope,
-        outputs: Sequence[Tensor],
-        varying: Collection[float] = (),
-    ) -> None:
+    def __init__(self, target: Target, scope: Scope, outputs: Sequence[Tensor]) -> None:
         super().__init__(target.unit, "task", ["ptr", "ptr", "i64"])
         self._buffers, self._scratch, self._task = self.parameters
         self.target, self._scope, self._outputs = target, scope, tuple(outputs)
@@ -58,7 +51,7 @@ class KernelBuilder(IrFunction):
         self._overwritten: dict[int, Tensor] = {}  # by the id of an input, the output in its place
         self._slots: list[Tensor] = []
         self._slot_numbers: dict[int, int] = {}  # by tensor id
-        self._tables = Tables(self, varying)
+        self._globals: list[str] = []
         self._scratch_bytes = self._scratch_end = LINE
         self._part = ExitStack()
         self._first_task = self._task_count = 0
@@ -74,7 +67,10 @@ class KernelBuilder(IrFunction):
         key = source.id if isinstance(source, Tensor) else source
         if key not in self._pointers:
             if isinstance(source, Table):
-                base = self._tables.address(source.data, source.dtype.is_float)
+                base = IrValue(self, "ptr", f"@table{len(self._globals)}")
+                data = "\\" + source.data.hex("\\")
+                array = f'[{len(source.data)} x i8] c"{data}"'
+                self._globals.append(f"{base.name} = private constant {array}, align {LINE}")
             else:
                 slot = f"getelementptr ptr, {self._buffers}, i64 {len(self._slots)}"
                 base = self.emit("ptr", f"load ptr, {self.emit('ptr', slot, True)}", at_entry=True)
@@ -190,8 +186,6 @@ class KernelBuilder(IrFunction):
         return self._read(x, index, lanes)
 
     def _repeated(self, number: float, like: Expr) -> IrValue:
-        if like.kind == "float":
-            return self._tables.repeated(number)
         return self.lift(number, f"<{self.lanes} x {_ELEMENTS[like.kind]}>")
 
     def _choose(self, x: Expr, index: Sequence[Index], lanes: Lanes, given: Known) -> IrValue:
@@ -325,14 +319,12 @@ class KernelBuilder(IrFunction):
             max(1, min(self.target.threads, tasks, int(self._cycles / work)))
             for work in (self.target.costs.waiting_thread_work, self.target.costs.thread_work)
         )
-        text = module([self], self._tables.definitions)
+        text = module([self], "\n".join(self._globals))
         outputs, inputs = self._outputs, tuple(self._slots[len(self._outputs) :])
         is_packing = all(t.id not in self._scope.graph.tensors for t in outputs)
         if is_packing and inputs and all(t.id in self._scope.slight for t in inputs):
             text = UNOPTIMISED + text
-        code = Code.of(
-            text, self.target, tasks, self._scratch_bytes, *threads, data=self._tables.data
-        )
+        code = Code.of(text, self.target, tasks, self._scratch_bytes, *threads)
         reads, writes = ([self._scope.order(t) for t in side] for side in (inputs, outputs))
         aliases = {
             n: outputs.index(self._overwritten[t.id])

@@ -26,14 +26,13 @@ class CpuScope(Scope):
     winograd: bool | str
     traced: dict[Hashable, Any]  # remembers the jaxpr of each op
     reducing: dict[int, bool]  # and by op id, what `reduces` found
-    varying: frozenset[float]  # numbers that differ between layers, and so stay out of their code
 
     @property
     def costs(self) -> Costs:
         return self.target.costs
 
     def kernel(self, *outputs: Tensor) -> KernelBuilder:
-        return KernelBuilder(self.target, self, outputs, self.varying)
+        return KernelBuilder(self.target, self, outputs)
 
     def load(self, tensor: Tensor) -> Expr:
         _require_elements(tensor)
