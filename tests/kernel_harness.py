@@ -1,6 +1,7 @@
 """Prove a generated kernel right: against the reference, and between guard pages."""
 
 import ctypes
+import functools
 import mmap
 import os
 import random
@@ -11,6 +12,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+import qemu
 
 from jaxgraph.compiler import Options, compile
 from jaxgraph.compiler.planning.plan import make_plan
@@ -21,21 +23,22 @@ from jaxgraph.graph import DType, Graph, Tensor
 from jaxgraph.kernels.cpu import backend
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.runtime import jit
-from jaxgraph.kernels.cpu.target import x86
+from jaxgraph.kernels.cpu.target import arm, x86
 from jaxgraph.kernels.cpu.target.host import host
 from jaxgraph.kernels.machine import Caches
 from jaxgraph.kernels.scope import Scope
 from jaxgraph.ops import storage
 
 needs_kernels = pytest.mark.skipif(host() is None, reason="no kernels are generated for this CPU")
-# A CPU, what is hidden of it, and whether it runs in plain IR even on a host that has all it needs.
+# Each CPU, and whether it runs in plain IR even on a host that has all it needs.
 TARGETS = {
-    "zen5": ("zen5", "all", False),
-    "zen3": ("zen3", "all", False),
-    "zen5 emulated": ("zen5", "all", True),
-    "avx2_vnni": ("zen5", "avx2_vnni", False),
-    "avx512": ("zen5", "avx512", False),
-    "avx512_vnni": ("zen5", "avx512_vnni", False),
+    "zen5": (x86.described("zen5"), False),
+    "zen3": (x86.described("zen3"), False),
+    "neon": (arm.described(), False),
+    "zen5 emulated": (x86.described("zen5"), True),
+    "avx2_vnni": (x86.described("zen5", "avx2_vnni"), False),
+    "avx512": (x86.described("zen5", "avx512"), False),
+    "avx512_vnni": (x86.described("zen5", "avx512_vnni"), False),
 }
 _THREADS = (1, 2, 2, 3, 8, 16, 64, 192)
 _CACHES = [
@@ -48,8 +51,8 @@ _real_forms = []  # of the target in use, while that is emulated
 @contextmanager
 def planning_for(name, **changes):
     """Meanwhile, kernels are written for one of `TARGETS`, and run here whatever this CPU is."""
-    cpu, limit, emulate = TARGETS[name]
-    real = replace(x86.described(cpu, limit), **changes)
+    described, emulate = TARGETS[name]
+    real = replace(described, **changes)
     runnable = real.runnable_on(host(), emulate)
     _real_forms[:] = [real] if runnable.unit.is_emulated else []
     try:
@@ -67,9 +70,10 @@ def target():
 def seeded(count, *targets):
     """Run a test `count` times, each with its own `rng`, target, threads and caches.
 
-    `targets` names some of `TARGETS`, in place of all. JAXGRAPH_TEST_SCALE multiplies the count.
+    `targets` names some of `TARGETS`, in place of all or of those in JAXGRAPH_TEST_TARGETS.
+    JAXGRAPH_TEST_SCALE multiplies the count.
     """
-    targets = targets or tuple(TARGETS)
+    targets = targets or os.environ.get("JAXGRAPH_TEST_TARGETS", ",".join(TARGETS)).split(",")
     seeds = range(count * int(os.environ.get("JAXGRAPH_TEST_SCALE", "1")))
 
     def decorate(test):
@@ -118,7 +122,11 @@ def assert_kernel(graph, *families, given=None, **options):
     result = check(graph, inputs=inputs, program=program, diagnose=False)
     assert result.status == "PASSED", result.message
     for real in _real_forms:
-        _compile_for(real, plan, options)
+        real_plan = _compile_for(real, plan, options)
+        if real.architecture == "aarch64" and qemu.is_installed():
+            on_arm = functools.partial(_run_under_qemu, real_plan)
+            result = check(graph, inputs=inputs, program=on_arm, diagnose=False)
+            assert result.status == "PASSED", result.message
 
 
 def _compile_for(real, emulated, options):
@@ -128,7 +136,42 @@ def _compile_for(real, emulated, options):
         plan = make_plan(emulated.graph, constants, Options(**options), declared=True)
     assert [step.impl for step in plan.steps] == [step.impl for step in emulated.steps]
     for code in {step.code for step in (*plan.folded, *plan.steps) if step.code}:
-        assert jit.object_code(code.text, real)
+        assert _object_code(code)
+    return plan
+
+
+@functools.lru_cache(16)
+def _object_code(code):
+    """With the numbers that loading it would fill in."""
+    numbers = "".join(f"\\{byte:02x}" for byte in code._data)
+    room = f"@{jit.DATA} = global [{len(code._data)} x i8] "
+    text = code.text.replace(f"{room}zeroinitializer", f'{room}c"{numbers}"')
+    return jit.object_code(text, code.target)
+
+
+def _run_under_qemu(plan, inputs):
+    values = {t.id: storage.to_storage(inputs[t.id], t.dtype) for t in plan.graph.inputs}
+    for step in (*plan.folded, *plan.steps):
+        if not step.code:
+            values |= jax.device_put({t.id: values[t.id] for t in step.inputs})
+            trace([step], values)
+            continue
+        outputs = [np.full(t.nbytes, 0xFF, np.uint8) for t in step.outputs]
+        operands = [_bytes(values[t.id], t, plan) for t in step.inputs]
+        for operand, output in step.lower.aliases.items():
+            outputs[output] = operands[operand]
+        written = qemu.run(_object_code(step.code), [*outputs, *operands], *step.code.entry[:2])
+        for tensor, raw in zip(step.outputs, written, strict=False):
+            values[tensor.id] = _from_bytes(raw, tensor, plan)
+    return {t.id: storage.from_storage(values[t.id], t.dtype) for t in plan.graph.outputs}
+
+
+def _from_bytes(raw, tensor, plan):
+    order = plan.orders[tensor.id]
+    if tensor.dtype.bits == 4:
+        raw = np.stack([raw & 15, raw >> 4], axis=1).reshape(-1)[: tensor.size]
+    physical = raw.view(tensor.dtype.numpy).reshape([tensor.shape[axis] for axis in order])
+    return physical.transpose(np.argsort(order))
 
 
 def bare_kernel(size, dtype=DType.f32):

@@ -21,7 +21,7 @@ class Options:
     kernels: Literal["auto", "xla"] = "auto"
     winograd: bool | Literal["always"] = True
     threads: int | None = None  # for each generated kernel; None is all that the process may use
-    deterministic: bool = False  # on a GPU, do without algorithms whose sums vary from run to run
+    deterministic: bool = False  # no tuning by default, nor GPU algorithms whose sums vary
     cuts: Collection[int] = ()  # tensors at which a partition must end
     place: Mapping[int, str] = field(default_factory=dict)  # op id -> engine, if not `engine`
     extensions: Sequence[Rule | Plugin] = ()

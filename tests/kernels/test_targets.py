@@ -1,17 +1,22 @@
 """Each target instruction against its twin, and what it takes to add a micro-kernel."""
 
 import re
+import subprocess
 from pathlib import Path
+from unittest import mock
 
 import layers
 import numpy as np
 import pytest
+import qemu
 from kernel_harness import assert_kernel, bare_kernel, needs_kernels, planning_for, run_tasks
 
 import jaxgraph.kernels
 from jaxgraph.graph import DType
+from jaxgraph.kernels.cpu import backend
 from jaxgraph.kernels.cpu.expr.nodes import Table
-from jaxgraph.kernels.cpu.target import x86
+from jaxgraph.kernels.cpu.runtime import jit, scheduler
+from jaxgraph.kernels.cpu.target import arm, x86
 from jaxgraph.kernels.cpu.target.host import host
 from jaxgraph.kernels.cpu.target.microkernel import MicroKernel
 from jaxgraph.kernels.cpu.vector.ir import Instruction
@@ -86,12 +91,38 @@ def test_an_emulated_kernel_has_no_instruction_of_its_target():
             assert texts and not any("llvm.x86" in text for text in texts)
 
 
-def test_one_file_knows_x86():
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("x86.py", r"llvm\.x86|avx|lanes == (8|16)|znver"), ("arm.py", r"llvm\.aarch64|dotprod")],
+)
+def test_one_file_knows_each_architecture(name, words):
     files = Path(jaxgraph.kernels.__file__).parent.rglob("*.py")
-    knowing = [
-        x.name for x in files if re.search(r"llvm\.x86|avx|lanes == (8|16)|znver", x.read_text())
-    ]
-    assert knowing == ["x86.py"]
+    assert [x.name for x in files if re.search(words, x.read_text())] == [name]
+
+
+def test_arm_needs_its_dot_product_which_every_mac_has():
+    caches = arm.described().caches
+    assert arm.describe("cortex-a72", {"neon": True}, caches, 4) is None
+    assert arm.describe("apple-m1", {}, caches, 8).int8.per_word == 4
+
+
+def test_the_scheduler_compiles_for_arm():
+    target = arm.described()
+    assert "CNTFRQ_EL0" in jit.assembly(scheduler.scheduler_module(target.unit), target)
+
+
+@pytest.mark.skipif(not qemu.is_installed(), reason="needs qemu-user and a linker for AArch64")
+def test_qemu_catches_a_read_past_the_end():
+    with mock.patch.object(backend, "host", arm.described):
+        k, result = bare_kernel(6)
+    k.tasks(1, cycles=1)
+    k.buffer(result).store((k.buffer(result) + 3).load())
+    code = k.finish([], "test").code
+    object_code, numbers = jit.object_code(code.text, code.target), np.arange(7, dtype="f4")
+    moved, _ = qemu.run(object_code, [numbers.view("u1")], 1, 64)
+    assert moved.view("f4").tolist() == [3, 4, 5, 6, 4, 5, 6]
+    with pytest.raises(subprocess.CalledProcessError):
+        qemu.run(object_code, [numbers[:6].view("u1")], 1, 64)
 
 
 def add_widened_bytes(total, left, right):

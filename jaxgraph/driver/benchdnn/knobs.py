@@ -215,7 +215,7 @@ KNOBS = (
     _conv("mb", "N", "problem", "mb", values.count, "the batch size", "0", spot=None),
     Knob("threads", "N", "options", "threads", _threads, "CPU threads; 0 is all cores", "0"),
     Knob("attr-deterministic", "BOOL", "options", "deterministic", values.boolean,
-         "on a GPU, the same bits in each run, as under --mode=B", "false"),
+         "the same bits in each run, as under --mode=B", "false"),
     Knob("expected-n-partitions", "N", "settings", "expected_partitions", values.count,
          "fail on any other count; 0 is off", "0"),
     Knob("expected-n-kernels", "N", "settings", "expected_kernels", values.count,

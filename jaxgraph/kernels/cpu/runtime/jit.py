@@ -11,8 +11,8 @@ from jaxgraph.kernels.cpu.target.description import Target
 
 UNOPTIMISED = "; unoptimised\n"  # a text that starts so compiles in a quarter of the time
 
-llvm.initialize_native_target()
-llvm.initialize_native_asmprinter()
+llvm.initialize_all_targets()  # so that code for any CPU can be written here
+llvm.initialize_all_asmprinters()
 llvm.initialize_native_asmparser()
 
 
@@ -78,7 +78,8 @@ def _emit_object(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
 
 
 def _machine(target: Target, level: int = 2) -> llvm.TargetMachine:
-    return llvm.Target.from_default_triple().create_target_machine(
+    system = llvm.get_process_triple().partition("-")[2]
+    return llvm.Target.from_triple(f"{target.architecture}-{system}").create_target_machine(
         target.cpu, target.features, opt=level, jit=True
     )
 

@@ -40,7 +40,7 @@ _IDLE_ARENAS = 64  # at most: one for each call that has run beside others
 # A seat has a cache line, and holds one of these or else the job that its worker is to join.
 _SEATS, _EMPTY, _WAITING = 256, 0, 1
 _IS_LINUX, _MASK_WORDS = sys.platform == "linux", 16
-_PATIENCE = 150_000  # cycles that a worker waits, which is a few times what waking it takes
+_PATIENCE = 50  # microseconds for which a worker waits for the next launch
 _MESSAGE = "jaxgraph: a generated kernel is not loaded, or has no memory to work in"
 
 
@@ -242,7 +242,7 @@ def _worker(unit: VectorUnit) -> IrFunction:
         for spin in k.forever():
             spin.unless(_watch(seat, 0).equals(_WAITING))
             waited = k.call("i64", "llvm.readcyclecounter") - start
-            spin.unless(waited.compare("ult", "", _PATIENCE))
+            spin.unless(waited.compare("ult", "", unit.tick_rate(k) * _PATIENCE))
             unit.spin_pause(k)
         loop.unless(~_replace(seat, _WAITING, _EMPTY))
         current.value = k.emit("ptr", f"inttoptr {_watch(seat, 0)} to ptr")

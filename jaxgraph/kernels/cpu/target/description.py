@@ -16,7 +16,8 @@ class Target:
     """Its repr tells it from any other that jaxgraph describes, so caches may key on that."""
 
     name: str  # of its instruction set, in the names of kernels
-    cpu: str  # this and `features` are as LLVM takes them
+    architecture: str  # this, `cpu` and `features` are as LLVM takes them
+    cpu: str
     features: str
     unit: VectorUnit = field(repr=False)
     microkernels: Sequence[MicroKernel] = field(repr=False)  # the fastest first
@@ -60,12 +61,19 @@ class Target:
 
     def has_instructions_of(self, other: "Target") -> bool:
         needed = {feature for feature in other.features.split(",") if feature.startswith("+")}
-        return needed <= set(self.features.split(","))
+        is_kin = self.architecture == other.architecture
+        return is_kin and needed <= set(self.features.split(","))
 
     def runnable_on(self, host: "Target", emulate: bool = False) -> "Target":
         """The same kernels, for `host`. In plain IR, and slow, if it lacks an instruction."""
         if emulate or not host.has_instructions_of(self):
             unit = replace(self.unit, is_emulated=True, attributes=host.unit.attributes)
-            return replace(self, cpu=host.cpu, features=host.features, unit=unit)
+            return replace(
+                self,
+                architecture=host.architecture,
+                cpu=host.cpu,
+                features=host.features,
+                unit=unit,
+            )
         absent = [feature for feature in self.features.split(",") if feature.startswith("-")]
         return replace(self, cpu=host.cpu, features=",".join([host.features, *absent]))

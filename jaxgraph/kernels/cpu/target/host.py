@@ -6,7 +6,7 @@ import os
 import llvmlite.binding as llvm
 
 from jaxgraph.graph import GraphError
-from jaxgraph.kernels.cpu.target import x86
+from jaxgraph.kernels.cpu.target import arm, x86
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.machine import core_count, host_caches
 
@@ -21,7 +21,9 @@ def _describe(limit: str) -> Target | None:
     if limit not in x86.LIMITS:
         hint = f"choose from {', '.join(x86.LIMITS)}"
         raise GraphError(f"JAXGRAPH_MAX_CPU_ISA is {limit!r}", hint=hint)
-    if os.name != "posix":
+    if os.name != "posix" or limit == "none":
         return None
     cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
+        return arm.describe(cpu, features, host_caches(), core_count())
     return x86.describe(cpu, features, host_caches(), core_count(), limit)

@@ -3,7 +3,6 @@
 To add a micro-kernel, write its `Instruction` here and list it in `_microkernels`.
 """
 
-import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import astuple, replace
@@ -13,12 +12,17 @@ from jaxgraph.graph import DType
 from jaxgraph.kernels.cpu.target.costs import UNMEASURED, ZEN3, ZEN5, Costs
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.target.microkernel import ByteChains, MicroKernel, TileShape
+from jaxgraph.kernels.cpu.target.plain import (
+    add_product,
+    permuted_in_memory,
+    plain_microkernel,
+    step_cycles,
+)
 from jaxgraph.kernels.cpu.vector import math as fn
 from jaxgraph.kernels.cpu.vector import narrow
 from jaxgraph.kernels.cpu.vector.conversions import nearest_bf16
 from jaxgraph.kernels.cpu.vector.ir import Instruction, IrFunction, IrValue, VectorUnit
 from jaxgraph.kernels.cpu.vector.pointer import (
-    Pointer,
     load_narrow_by_lanes,
     masked_load,
     masked_store,
@@ -58,6 +62,7 @@ def describe(
     costs = (ZEN5 if is_wide else ZEN3) if cpu.startswith("znver") else UNMEASURED
     return Target(
         name="avx512" if is_wide else "avx2",
+        architecture="x86_64",
         cpu=cpu,
         features=",".join(("+" if name in present else "-") + name for name in sorted(features)),
         unit=unit,
@@ -79,17 +84,14 @@ def described(name: str, limit: str = "all", threads: int = 2) -> Target:
 def _microkernels(
     unit: VectorUnit, costs: Costs, features: Collection[str]
 ) -> Iterator[MicroKernel]:
-    # Sums must fit beside one side's operands and one of the other's. Rows need addresses too.
-    sizes = itertools.product(range(1, 13), range(1, 9))
-    shapes = [TileShape(mr, n) for mr, n in sizes if mr * n + min(mr, n) + 1 <= unit.registers]
-    cycles = partial(_step_cycles, costs, unit.lanes)
-    f32 = MicroKernel("", DType.f32, DType.f32, 1, _add_product, shapes, cycles)
+    f32 = plain_microkernel(unit, costs)
+    shapes, cycles = f32.shapes, f32.cycles
     if ("avx512vnni" if unit.lanes == 16 else "avxvnni") in features:
         yield MicroKernel("int8", DType.u8, DType.s8, 4, VPDPBUSD, shapes, cycles)
     else:  # each product passes through a register on its way to a sum
         fitting = [x for x in shapes if x.mr * x.vectors + min(astuple(x)) + 2 <= unit.registers]
         apart = partial(
-            _step_cycles, replace(costs, multiplies=costs.two_step_multiplies), unit.lanes
+            step_cycles, replace(costs, multiplies=costs.two_step_multiplies), unit.lanes
         )
         chains = ByteChains(VPMADDUBSW, VPMADDWD)
         yield MicroKernel("int8", DType.u8, DType.s8, 4, _add_bytes, fitting, apart, chains=chains)
@@ -106,18 +108,6 @@ def _microkernels(
     yield f32
 
 
-def _step_cycles(costs: Costs, lanes: int, tile: TileShape) -> float:
-    """The multiplies, the loads, a sum's latency or the weights' trip from L2, and the loop."""
-    loads, weight_bytes = tile.mr + tile.vectors, 4 * lanes * tile.vectors
-    bound = max(
-        tile.mr * tile.vectors / costs.multiplies,
-        loads / costs.loads,
-        costs.multiply_latency,
-        weight_bytes / costs.l2_bytes,
-    )
-    return bound + 0.05 * (loads + 4) + 0.3 * (tile.mr > costs.address_registers)
-
-
 def _paired_step_cycles(costs: Costs, tile: TileShape) -> float:
     """Three steps take two additions and two multiplications."""
     operations, loads = tile.mr * tile.vectors * 4 / 3, tile.mr + tile.vectors
@@ -129,10 +119,6 @@ def _paired_step_cycles(costs: Costs, tile: TileShape) -> float:
     )
     is_awkward = tile.mr > costs.address_registers or tile.vectors % 2
     return bound + 0.05 * (loads + 4) + 0.4 * is_awkward
-
-
-def _add_product(total: IrValue, left: IrValue, right: IrValue) -> IrValue:
-    return fn.fma(left, right, total)
 
 
 def _vpdpbusd(total: IrValue, left: IrValue, right: IrValue) -> IrValue:
@@ -187,7 +173,7 @@ def _vdpbf16ps(total: IrValue, left: IrValue, right: IrValue) -> IrValue:
 def _vdpbf16ps_twin(total: IrValue, left: IrValue, right: IrValue) -> IrValue:
     words = [x.bitcast(total.k.integers) for x in (left, right)]
     for halves in ([x & -0x10000 for x in words], [x << 16 for x in words]):
-        total = _add_product(total, *(half.bitcast(total.type) for half in halves))
+        total = add_product(total, *(half.bitcast(total.type) for half in halves))
     return total
 
 
@@ -223,14 +209,6 @@ def _vpermps(picks: IrValue, first: IrValue, *second: IrValue) -> IrValue:
         return picks.k.call(first.type, "llvm.x86.avx512.vpermi2var.ps.512", first, picks, *second)
     name = "avx512.permvar.sf.512" if picks.lanes == 16 else "avx2.permps"
     return picks.k.call(first.type, f"llvm.x86.{name}", first, picks)
-
-
-def _vpermps_twin(picks: IrValue, *vectors: IrValue) -> IrValue:
-    count = len(vectors) * picks.lanes
-    memory = Pointer(picks.k.stack(f"[{count} x float]"), DType.f32)
-    for n, vector in enumerate(vectors):
-        (memory + n * picks.lanes).store(vector)
-    return memory.gather(picks & count - 1, None)
 
 
 def _with_all_lanes(name: str, x: IrValue, operand: IrValue) -> IrValue:
@@ -284,7 +262,7 @@ VDPBF16PS = Instruction(_vdpbf16ps, _vdpbf16ps_twin)
 ADD_PAIR = Instruction(_add_pair, _add_pair_twin)
 VCVTNEPS2BF16 = Instruction(_vcvtneps2bf16, nearest_bf16)
 VCVTNE2PS2BF16 = Instruction(_vcvtne2ps2bf16, _vcvtne2ps2bf16_twin)
-VPERMPS = Instruction(_vpermps, _vpermps_twin)
+VPERMPS = Instruction(_vpermps, permuted_in_memory)
 VREDUCEPS = Instruction(_vreduceps, _vreduceps_twin)
 VSCALEFPS = Instruction(partial(_with_all_lanes, "scalef"), _vscalefps_twin)
 VCVTPS2DQ = Instruction(_vcvtps2dq, lambda x: _vcvttps2dq_twin(x.k.intrinsic("roundeven", x)))
@@ -326,6 +304,7 @@ _AVX2_UNIT = VectorUnit(
     store_tail=store_narrow_by_lanes,
     store_fence=_sfence,
     spin_pause=_pause,
+    tick_rate=lambda k: k.lift(3000),
 )
 
 

@@ -167,6 +167,7 @@ class VectorUnit:
     store_tail: Callable[[IrValue, IrValue, IrValue], object]  # address, mask, value
     store_fence: Callable[[IrFunction], object]  # which streaming stores obey
     spin_pause: Callable[[IrFunction], object]
+    tick_rate: Callable[[IrFunction], IrValue]  # of LLVM's cycle counter, in a microsecond
     to_bf16: Instruction | None = None  # a vector of f32 as one of 16 bits
     pair_to_bf16: Instruction | None = None  # two of them as one vector of words
     is_emulated: bool = False  # whether each `Instruction` is written as its twin
