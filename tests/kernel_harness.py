@@ -40,6 +40,7 @@ TARGETS = {
     "avx512": (x86.described("zen5", "avx512"), False),
     "avx512_vnni": (x86.described("zen5", "avx512_vnni"), False),
 }
+X86 = [name for name, (each, _) in TARGETS.items() if each.architecture == "x86_64"]
 _THREADS = (1, 2, 2, 3, 8, 16, 64, 192)
 _CACHES = [
     Caches(l1 << 10, l2 << 10, l3 << 20)
@@ -52,7 +53,7 @@ _real_forms = []  # of the target in use, while that is emulated
 def planning_for(name, **changes):
     """Meanwhile, kernels are written for one of `TARGETS`, and run here whatever this CPU is."""
     described, emulate = TARGETS[name]
-    real = replace(described, **changes)
+    real = replace(described, **{"is_fitted": True} | changes)  # or timings would choose
     runnable = real.runnable_on(host(), emulate)
     _real_forms[:] = [real] if runnable.unit.is_emulated else []
     try:

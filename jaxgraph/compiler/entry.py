@@ -26,7 +26,7 @@ def compile(
         max_batch: Compile now for every batch from 1 to this, and never again.
         batched: The inputs whose first axis is that batch, if not the likely ones.
         options: The fields of `Options`: `engine`, `policy`, `kernels`, `winograd`, `threads`,
-            `deterministic`, `cuts`, `place`, `extensions`, `disk_cache` and `cache_bytes`.
+            `tune`, `deterministic`, `cuts`, `place`, `extensions`, `disk_cache` and `cache_bytes`.
     """
     given = {} if constants is None else constants
     if max_batch is not None:

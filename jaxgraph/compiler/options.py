@@ -21,6 +21,7 @@ class Options:
     kernels: Literal["auto", "xla"] = "auto"
     winograd: bool | Literal["always"] = True
     threads: int | None = None  # for each generated kernel; None is all that the process may use
+    tune: bool | None = None  # time the leading candidates; None does so on an unfamiliar CPU
     deterministic: bool = False  # no tuning by default, nor GPU algorithms whose sums vary
     cuts: Collection[int] = ()  # tensors at which a partition must end
     place: Mapping[int, str] = field(default_factory=dict)  # op id -> engine, if not `engine`
@@ -33,6 +34,7 @@ class Options:
             ("policy", ("fusion", "debug")),
             ("kernels", ("auto", "xla")),
             ("winograd", (True, False, "always")),
+            ("tune", (True, False, None)),
         ):
             if (value := getattr(self, name)) not in allowed:
                 choices = ", ".join(map(repr, allowed))

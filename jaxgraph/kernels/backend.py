@@ -17,6 +17,10 @@ class Backend(Protocol):
     def identity(self) -> str | None:
         """All that its choices depend on beside the graph. None if they may not be cached."""
 
+    @property
+    def distrusts_its_costs(self) -> bool:
+        """Whether its heavy candidates should be timed, unless the user says otherwise."""
+
     def anchors(self, scope: Scope, ops: Sequence[Op]) -> Iterable[Op]:
         """The ops to find candidates for, in turn. Each is chosen for before the next is asked."""
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from jaxgraph.graph import Op, Order
+from jaxgraph.kernels.scope import Scope
 from jaxgraph.kernels.step import Step
 
 
@@ -29,12 +30,19 @@ class Candidate:
     orders: Mapping[int, Order] = field(default_factory=dict)  # wanted for constants, by tensor id
     drawback: str = ""  # what its cost leaves out. It is then taken only if the others fail
 
+    def chosen_orders(self, scope: Scope, steps: Sequence[Step]) -> dict[int, Order]:
+        """Of its temporaries and constants. Any other tensor lies as its writer leaves it."""
+        written = (t for step in steps for t in step.outputs)
+        orders = {t.id: t.order for t in written if t.id not in scope.graph.tensors}
+        is_ours = (i for i in self.orders if i in scope.constants and i not in scope.barriers)
+        return orders | {i: self.orders[i] for i in is_ours}
+
 
 @dataclass(frozen=True)
 class Loser:
     name: str
     reason: str
-    how: Literal["unrelated", "declined", "outranked"]
+    how: Literal["unrelated", "declined", "outranked", "measured"]
 
 
 @dataclass(frozen=True)

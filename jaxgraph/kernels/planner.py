@@ -7,12 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from jaxgraph.graph import Graph, Op, Order
+from jaxgraph.kernels import tuning
 from jaxgraph.kernels.backend import Backend
 from jaxgraph.kernels.candidate import XLA, Candidate, Choice, Declined, Loser
 from jaxgraph.kernels.precedents import Notes, Outcome, Precedents
 from jaxgraph.kernels.scales import ScalesAsData, has_equal_quantized_layers
 from jaxgraph.kernels.scope import Scope
 from jaxgraph.kernels.step import Step
+from jaxgraph.kernels.tuning import Emitted, Timer
 from jaxgraph.ops import traits_of
 
 _SLIGHT_ELEMENTS = 1 << 20
@@ -31,6 +33,7 @@ class Problem:
     is_divided: bool = True  # among partitions, by cuts, placements or the policy
     donors: Mapping[int, int] = field(default_factory=dict)  # as a `Scope` has them
     folds_once: bool = False  # and not in every call, as in a function that is traced into another
+    timer: Timer | None = None  # without one, predicted costs decide
 
 
 @dataclass
@@ -50,7 +53,9 @@ class Selection:
     def declined(self) -> dict[int, str]:
         """By op id, why each anchor that is left to XLA is."""
         reasons = {
-            op_id: dict.fromkeys(loser.reason for loser in choice.losers if loser.how == "declined")
+            op_id: dict.fromkeys(
+                x.reason for x in choice.losers if x.how in ("declined", "measured")
+            )
             for op_id, choice in self.choices.items()
             if choice.winner == XLA and op_id not in self.covered
         }
@@ -109,6 +114,7 @@ class _Planner:
     def __init__(self, backend: Backend, problem: Problem) -> None:
         graph, orders = problem.graph, problem.orders
         self._backend, self._precedents = backend, Precedents(graph)
+        self._timer = problem.timer
         self._may_repeat = backend.identity is not None
         self.selection, self._orders = Selection(), dict(orders)
         self._taken: set[int] = set()
@@ -161,17 +167,42 @@ class _Planner:
         losers = [each for each in offered if isinstance(each, Loser)]
         ranked = sorted((each for each in offered if isinstance(each, Candidate)), key=_rank)
         for n, candidate in enumerate(ranked):
-            try:
-                steps = candidate.emit()
-                self._require_place(candidate, steps)
-            except Declined as reason:
-                losers.append(Loser(candidate.name, str(reason), "declined"))
+            if (steps := self._emitted(candidate, losers)) is None:
                 continue
-            losers += [
-                Loser(x.name, _why_it_lost(x, candidate), "outranked") for x in ranked[n + 1 :]
-            ]
+            rest = ranked[n + 1 :]
+            if self._timer and tuning.is_heavy(candidate):
+                return self._fastest(self._timer, (candidate, steps), rest, losers)
+            losers += [Loser(x.name, _why_it_lost(x, candidate), "outranked") for x in rest]
             return Outcome(candidate, steps, Choice(candidate.name, tuple(losers)))
         return None
+
+    def _emitted(self, candidate: Candidate, losers: list[Loser]) -> Sequence[Step] | None:
+        try:
+            steps = candidate.emit()
+            self._require_place(candidate, steps)
+        except Declined as reason:
+            losers.append(Loser(candidate.name, str(reason), "declined"))
+            return None
+        return steps
+
+    def _fastest(
+        self, timer: Timer, first: Emitted, rest: Sequence[Candidate], losers: list[Loser]
+    ) -> Outcome:
+        emitted = [first]
+        for other in rest:
+            has_room = other.name == XLA or len(emitted) < tuning.MOST_KERNELS
+            if not (has_room and tuning.is_rival(other, first[0])):
+                losers.append(Loser(other.name, _why_it_lost(other, first[0]), "outranked"))
+            elif (steps := self._emitted(other, losers)) is not None:
+                emitted.append((other, steps))
+        seconds = tuning.measured(timer, self.scope, emitted)
+        best = tuning.winner(seconds)
+        winner, steps = emitted[best]
+        for (other, _), own in zip(emitted, seconds, strict=True):
+            if other is not winner:
+                reason = f"it took {own / seconds[best]:.2f} times as long as {winner.name}"
+                losers.append(Loser(other.name, reason, "measured"))
+        return Outcome(winner, steps, Choice(winner.name, tuple(losers)))
 
     def _require_place(self, candidate: Candidate, steps: Sequence[Step]) -> None:
         """The steps run in the place of the last op that they cover."""
@@ -189,11 +220,7 @@ class _Planner:
 
     def _claim(self, candidate: Candidate, steps: Sequence[Step]) -> None:
         scope, op_ids = self.scope, {op.id for op in candidate.ops}
-        written = (t for step in steps for t in step.outputs)
-        orders = {t.id: t.order for t in written if t.id not in scope.graph.tensors}
-        for tensor_id, order in candidate.orders.items():  # any other lies as its writer leaves it
-            if tensor_id in scope.constants and tensor_id not in scope.barriers:
-                orders[tensor_id] = order
+        orders = candidate.chosen_orders(scope, steps)
         self.selection.add(Selection(list(steps), orders, covered=op_ids))
         self._orders |= orders
         self._lowest_id = min([self._lowest_id, *orders])

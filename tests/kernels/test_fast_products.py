@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from kernel_harness import (
+    X86,
     assert_kernel,
     compiled,
     implementations,
@@ -22,7 +23,7 @@ ROWS, DEPTH, COLUMNS = 40, 200, 70
 EAGER = replace(ZEN3, strassen_margin=1e6, strassen_mc=60)  # takes Strassen's method if it can
 
 
-@seeded(16)
+@seeded(16, *X86)
 def test_any_shape(rng):
     b, flipped = Builder(rng.choice(["f32", "f32", "f16"])), rng.random() < 0.3
     m, k, n = ragged(rng, 16, 150), ragged(rng, 20, rng.choice([300, 7000])), ragged(rng, 20, 200)
@@ -34,7 +35,7 @@ def test_any_shape(rng):
     assert_kernel(b.build(y * b.op("Tanh", gate)), "gated_matmul_paired", winograd="always")
 
 
-@seeded(4)
+@seeded(4, *X86)
 def test_pointwise_convolution(rng):
     b, inputs, outputs = Builder(), ragged(rng, 10, 200), ragged(rng, 24, 200)
     x, w = b.input("x", [2, 9, 11, inputs]), b.constant("w", [1, 1, inputs, outputs])

@@ -25,18 +25,21 @@ def jit(
     /,
     *,
     winograd: bool | Literal["always"] = True,
+    threads: int | None = None,
+    tune: bool | None = None,
     extensions: Sequence[Rule] = (),
     **jit_options: Any,
 ) -> Any:
     """`jax.jit`, with generated kernels on the CPU. It takes all of `jax.jit`'s options.
 
-    `winograd` and `extensions` are those of `jaxgraph.compile`.
+    `winograd`, `threads`, `tune` and `extensions` are those of `jaxgraph.compile`.
     """
+    ours: dict[str, Any] = {"winograd": winograd, "threads": threads, "tune": tune}
     if function is None:
-        return functools.partial(jit, winograd=winograd, extensions=extensions, **jit_options)
+        return functools.partial(jit, extensions=extensions, **ours, **jit_options)
     if not callable(function):
         raise TypeError(f"Expected a callable value, got {function}")
-    chosen = Options(winograd=winograd, extensions=extensions)
+    chosen = Options(extensions=extensions, **ours)
     donated = Donated.of(function, jit_options)
     if chosen == Options():
         return jax.jit(_kept_wrapper(function, donated), **jit_options)

@@ -11,8 +11,10 @@ from jaxgraph.compiler.planning.bodies import PlannedBody, control_flow_step, ma
 from jaxgraph.compiler.planning.extensions import implemented, optimized
 from jaxgraph.compiler.planning.layout import memory_orders
 from jaxgraph.compiler.planning.tracing import needed
+from jaxgraph.compiler.planning.trials import Trials
 from jaxgraph.compiler.planning.xla_steps import xla_steps
 from jaxgraph.graph import Graph, Op, Order
+from jaxgraph.kernels.backend import Backend
 from jaxgraph.kernels.backends import backend_for, is_gpu
 from jaxgraph.kernels.candidate import Choice
 from jaxgraph.kernels.planner import Problem, Selection
@@ -137,12 +139,20 @@ def _select(
         use_kernels = options.kernels != "xla"
         backend = backend_for(devices[ops[0].id], use_kernels, options.winograd, options.threads)
         known = {**orders, **selection.orders}
-        setting = is_divided, donors, folds_once
+        timer = Trials(devices[ops[0].id]) if _tunes(backend, options) else None
+        setting = is_divided, donors, folds_once, timer
         problem = Problem(graph, ops, on_constants, known, folding.constants, barriers, *setting)
         selection.add(
             artefacts.selection(options.disk if ours_alone else NO_CACHE, backend, problem)
         )
     return selection
+
+
+def _tunes(backend: Backend, options: Options) -> bool:
+    if options.tune is None:  # timings could choose other kernels, with other last bits, next time
+        is_free = options.winograd != "always" and not options.deterministic
+        return is_free and backend.distrusts_its_costs
+    return options.tune and backend.identity is not None
 
 
 def _in_order(graph: Graph, generated: Sequence[Step]) -> list[Step]:

@@ -229,6 +229,8 @@ KNOBS = (
             spot="filter"),
     _single("match", "REGEX", "none", "match", compile_basic,
             "keep cases whose repro line matches, as for grep", spot=None),
+    _front("tune", "", "options", "tune", lambda _: True, "choose heavy kernels by timing them"),
+    _front("no-tune", "", "options", "tune", lambda _: False, "not even on an unfamiliar CPU"),
     # After --alg, which it overrides.
     _front("no-winograd", "", "options", "winograd", lambda _: False, "never use Winograd"),
 )

@@ -35,6 +35,10 @@ class CpuBackend:
     def identity(self) -> str | None:
         return repr((self._target, self._winograd)) if self._target else None
 
+    @property
+    def distrusts_its_costs(self) -> bool:
+        return bool(self._target and not self._target.is_fitted)
+
     def anchors(self, scope: Scope, ops: Sequence[Op]) -> Iterator[Op]:
         return self._families.anchors(scope, ops)
 

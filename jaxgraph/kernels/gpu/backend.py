@@ -30,6 +30,7 @@ _ROUTES: Mapping[str, Sequence[Route]] = {
 class GpuBackend:
     identity = None  # its choices also depend on the card and on cuDNN
     has_free_buffers = False
+    distrusts_its_costs = False  # XLA times the libraries' algorithms itself
 
     def __init__(self, device: Any, use_libraries: bool) -> None:
         self._device, self._use_libraries = device, use_libraries

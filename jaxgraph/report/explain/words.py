@@ -157,7 +157,9 @@ def _passed_over(fusion: Fusion) -> dict[int, str]:
     """By op id, why other kernels than the one that took it could not."""
     reasons = {
         op_id: [
-            f"{each.name}, as {each.reason}" for each in choice.losers if each.how == "declined"
+            f"{each.name}, as {each.reason}"
+            for each in choice.losers
+            if each.how in ("declined", "measured")
         ]
         for op_id, choice in fusion.choices.items()
         if choice.winner != XLA

@@ -34,6 +34,7 @@ def describe(cpu: str, features: Mapping[str, bool], caches: Caches, threads: in
         costs=NEON,
         caches=caches,
         threads=threads,
+        is_fitted=False,
     )
 
 

@@ -24,6 +24,7 @@ class Target:
     costs: Costs
     caches: Caches
     threads: int
+    is_fitted: bool  # whether `costs` were measured on such a CPU
 
     @property
     def lanes(self) -> int:

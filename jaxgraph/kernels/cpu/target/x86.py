@@ -70,6 +70,7 @@ def describe(
         costs=costs,
         caches=caches,
         threads=threads,
+        is_fitted=any(cpu == name for name, _, _ in _KNOWN.values()),
     )
 
 
@@ -96,7 +97,7 @@ def _microkernels(
         chains = ByteChains(VPMADDUBSW, VPMADDWD)
         yield MicroKernel("int8", DType.u8, DType.s8, 4, _add_bytes, fitting, apart, chains=chains)
         yield MicroKernel("int16", DType.s16, DType.s16, 2, VPMADDWD, fitting, apart)
-    if unit.to_bf16:
+    if unit.to_bf16 and "amx-bf16" not in features:  # beside AMX, it has half the rate of f32
         yield MicroKernel("bf16", DType.bf16, DType.bf16, 2, VDPBF16PS, shapes, cycles)
     yield replace(
         f32,
