@@ -100,12 +100,6 @@ def test_one_file_knows_each_architecture(name, words):
     assert [x.name for x in files if re.search(words, x.read_text())] == [name]
 
 
-def test_arm_needs_its_dot_product_which_every_mac_has():
-    caches = arm.described().caches
-    assert arm.describe("cortex-a72", {"neon": True}, caches, 4) is None
-    assert arm.describe("apple-m1", {}, caches, 8).int8.per_word == 4
-
-
 def test_the_scheduler_compiles_for_arm():
     target = arm.described()
     assert "CNTFRQ_EL0" in jit.assembly(scheduler.scheduler_module(target.unit), target)

@@ -1,6 +1,7 @@
 """AArch64 with NEON and its dot product of bytes. No other file names its instructions."""
 
-from collections.abc import Mapping
+import ctypes
+import sys
 from dataclasses import replace
 
 from jaxgraph.graph import DType
@@ -13,14 +14,18 @@ from jaxgraph.kernels.cpu.vector.pointer import masked_load, masked_store
 from jaxgraph.kernels.machine import Caches
 
 _BYTES = "<16 x i8>"
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 _YIELD = 1  # among the hints
 
 
-def describe(cpu: str, features: Mapping[str, bool], caches: Caches, threads: int) -> Target | None:
-    """None if the CPU lacks the dot product, as those before Armv8.2 do."""
-    # On macOS, LLVM may list no features. Every Arm Mac has these.
-    if not (features.get("dotprod") or cpu.startswith("apple")):
-        return None
+def has_dot_product() -> bool:
+    """Of the host, which LLVM does not tell. Every Arm Mac has it, and Armv8.2 cores as a rule."""
+    if sys.platform == "linux":
+        return bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
+    return sys.platform == "darwin"
+
+
+def describe(cpu: str, caches: Caches, threads: int) -> Target:
     f32 = plain_microkernel(_UNIT, NEON)
     int8 = replace(f32, name="int8", lhs=DType.s8, rhs=DType.s8, per_word=4, multiply_add=SDOT)
     return Target(
@@ -40,10 +45,7 @@ def describe(cpu: str, features: Mapping[str, bool], caches: Caches, threads: in
 
 def described(threads: int = 2) -> Target:
     """A Neoverse N1, as in Graviton2 and Ampere Altra, whatever the host is."""
-    caches = Caches(64 << 10, 1 << 20, 32 << 20)
-    target = describe("neoverse-n1", {"dotprod": True}, caches, threads)
-    assert target
-    return target
+    return describe("neoverse-n1", Caches(64 << 10, 1 << 20, 32 << 20), threads)
 
 
 def _sdot(total: IrValue, left: IrValue, right: IrValue) -> IrValue:
@@ -75,6 +77,10 @@ def _to_integers(x: IrValue) -> IrValue:
     return x.k.call(x.k.integers, "llvm.fptosi.sat.v4i32.v4f32", x)
 
 
+def _nearest_int(x: IrValue) -> IrValue:
+    return _to_integers(x.k.intrinsic("roundeven", x.k.intrinsic("maxnum", x, -(2.0**31))))
+
+
 def _pause(k: IrFunction) -> None:
     if not k.unit.is_emulated:
         k.call("void", "llvm.aarch64.hint", k.lift(_YIELD, "i32"))
@@ -95,7 +101,7 @@ _UNIT = VectorUnit(
     split_power=fn.split_power,
     scale=lambda x, power: fn.times_power_of_two(x, _to_integers(power)),
     decay=fn.decay,
-    nearest_int=lambda x: _to_integers(x.k.intrinsic("roundeven", x)),
+    nearest_int=_nearest_int,
     permute=TBL,
     permute_sources=2,
     # NEON has no masks, so LLVM moves a tail lane by lane: with no branch if its length is known.

@@ -23,7 +23,7 @@ def _describe(limit: str) -> Target | None:
         raise GraphError(f"JAXGRAPH_MAX_CPU_ISA is {limit!r}", hint=hint)
     if os.name != "posix" or limit == "none":
         return None
-    cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+    cpu = llvm.get_host_cpu_name()
     if llvm.get_process_triple().startswith(("aarch64", "arm64")):
-        return arm.describe(cpu, features, host_caches(), core_count())
-    return x86.describe(cpu, features, host_caches(), core_count(), limit)
+        return arm.describe(cpu, host_caches(), core_count()) if arm.has_dot_product() else None
+    return x86.describe(cpu, llvm.get_host_cpu_features(), host_caches(), core_count(), limit)
