@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.vector.indices import ceil_div
-from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue
+from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrFunction, IrValue
 from jaxgraph.kernels.cpu.vector.pointer import LINE
 from jaxgraph.kernels.cpu.vector.shuffles import transposed
 
@@ -19,7 +19,7 @@ def extent(k: KernelBuilder, start: Index, size: int, total: Index) -> Index:
     return k.min(total - start, size)
 
 
-def live(k: KernelBuilder, start: Index, total: Index, step: int = 0) -> Count:
+def live(k: IrFunction, start: Index, total: Index, step: int = 0) -> Count:
     """The live lanes of a vector at `start`, in a block that is a multiple of `step` long."""
     if isinstance(total, int) and total % (step or k.lanes) == 0:
         return None

@@ -307,18 +307,23 @@ class _AttentionWriter:
         return k.select(may_trim, low, 0), k.select(may_trim, high, size)
 
     def _keep_scores(self, tile: Tile, indices: Sequence[Index], start: Index, key: Index) -> None:
-        k = self.k
-        for i, sums in enumerate(tile.sums):
-            peak = (self.peaks + i * k.lanes).load()
-            for j, total in enumerate(sums):
-                column = key + j * k.lanes
-                lanes = Lanes(-1, live(k, start + column, self.length, self.keys.nr))
-                index = [self.batch, indices[i], start + column]
-                score = k.evaluate(self.problem.scores, index, lanes, {PRODUCT: total.value})
-                score = k.select(k.mask(lanes.count), score, -math.inf)
-                (self.scores + (i * self.score_stride + column)).store(score)
-                peak = fn.at_least(peak, score)  # a NaN is passed over here, and reaches the total
-            (self.peaks + i * k.lanes).store(peak)
+        """Only the last panel can be ragged, so the others are written apart, with no masks."""
+        k, nr = self.k, self.keys.nr
+        is_whole = k.lift(start + key) <= self.length - nr
+        forms = [(True, True)] if self.length % nr == 0 else [(is_whole, True), (~is_whole, False)]
+        for applies, has_all_lanes in forms:
+            with k.when(applies):
+                for i, sums in enumerate(tile.sums):
+                    peak = (self.peaks + i * k.lanes).load()
+                    for j, total in enumerate(sums):
+                        column = key + j * k.lanes
+                        lanes = Lanes(-1, None if has_all_lanes else self.length - start - column)
+                        index, given = [self.batch, indices[i], start + column], total.value
+                        score = k.evaluate(self.problem.scores, index, lanes, {PRODUCT: given})
+                        score = k.select(k.mask(lanes.count), score, -math.inf)
+                        (self.scores + (i * self.score_stride + column)).store(score)
+                        peak = fn.at_least(peak, score)  # a NaN passes by, and reaches the total
+                    (self.peaks + i * k.lanes).store(peak)
 
     def _exponentiate(
         self, row: Index, indices: Sequence[Index], start: Index, low: Index, high: Index

@@ -104,7 +104,9 @@ def _write(k: KernelBuilder, chain: DepthwiseChain, packing: _Packing) -> None:
         ceil_div(k.target.threads * k.target.costs.depthwise_tasks_per_thread, images),
         ceil_div(height * down, 8 * span),
     )
-    band_height = ceil_div(height, max(bands, min(height, ceil_div(k.target.threads, images))))
+    even = k.target.threads // math.gcd(k.target.threads, images)  # bands that all share equally
+    fewest = ceil_div(k.target.threads, images)
+    band_height = ceil_div(height, min(height, max(bands // even * even or bands, fewest)))
     plane, band = k.tasks(images, ceil_div(height, band_height), cycles=chain.cycles(k.target))
     ring, top = _Ring(k, chain, packing, plane), band * band_height
 

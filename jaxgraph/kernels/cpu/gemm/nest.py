@@ -26,7 +26,15 @@ def split_count(target: Target, work: float, blocks: int, parts: int) -> int:
     """Among how many tasks to divide each block's `parts`, so that all threads end together."""
     most = target.threads * target.costs.product_tasks_per_thread
     tasks = min(most, int(work / target.costs.product_task) + 1)
-    return min(parts, ceil_div(tasks, blocks))
+    wanted = min(parts, ceil_div(tasks, blocks))
+
+    def longest_share(splits: int) -> int:
+        """Of the parts, for a thread that takes its own run of tasks and no others."""
+        own_tasks = ceil_div(blocks * splits, target.threads)
+        return own_tasks // splits * parts + ceil_div(own_tasks % splits * parts, splits)
+
+    near = range(wanted, min(parts, wanted + target.threads - 1) + 1)
+    return wanted if tasks == 1 else min(near, key=longest_share)
 
 
 def multiply(k: KernelBuilder, lhs: Lhs, rhs: Rhs, epilogue: Epilogue) -> None:

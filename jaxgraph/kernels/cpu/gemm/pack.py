@@ -26,7 +26,8 @@ class Words:
 
     def to_rows(self, block: Pointer, stride: int, first: Index, lines: Index) -> None:
         """Whole lines as a left operand: [line][step]."""
-        transpose = self.expr.stride(-1, self.k.lanes) != 1 and self.expr.stride(-2) == 1
+        k, steps = self.k, self.microkernel.steps(self.expr.shape[-1])
+        transpose = self.expr.stride(-1, k.lanes) != 1 and self.expr.stride(-2) == 1
 
         def read(line: Index, step: Index, count: Count) -> IrValue:
             if transpose:
@@ -34,9 +35,18 @@ class Words:
             return self.along(first + line, step, count)
 
         def write(line: Index, step: Index, count: Count, words: IrValue) -> None:
-            (block + (line * stride + step)).store(words, count)
+            place = block + (line * stride + step)
+            if not stride == steps < k.lanes:
+                place.store(words, count)
+                return
+            # Masked stores are slow, and the next lines overwrite what a whole vector spills.
+            has_room = k.lift(lines - line) * stride >= k.lanes
+            with k.when(has_room):
+                place.store(words)
+            with k.when(~has_room):
+                place.store(words, count)
 
-        sweep(self.k, lines, self.microkernel.steps(self.expr.shape[-1]), read, write, transpose)
+        sweep(k, lines, steps, read, write, transpose)
 
     def to_panels(
         self,

@@ -64,8 +64,8 @@ def strassen_method(scope: CpuScope, anchor: Op, left: Expr, panels: Panels) -> 
         return None
 
     def write(k: KernelBuilder, epilogue: Epilogue) -> Sequence[Step]:
-        packing, packed = panels.pack(scope, anchor)
-        measuring, sizes = _measure_columns(scope, anchor, panels, packed)
+        packing, packed = plan.panels.pack(scope, anchor)
+        measuring, sizes = _measure_columns(scope, anchor, plan.panels, packed)
         _StrassenWriter(k, plan, epilogue, packed, sizes, scope.is_constant(left)).write()
         return [packing, measuring]
 
@@ -223,7 +223,7 @@ class _StrassenWriter:
         recipe += 3 * k.min(product, len(_RIGHT_SUMS) - 1)
         x, sign, y = ((recipe + n).load_scalar() for n in range(3))
         strips = (self.row_pairs + mr - 1) // mr
-        share = k.select(product < len(_RIGHT_SUMS), (steps + strips - 1) // strips, 0)
+        share = k.select(product < len(_RIGHT_SUMS), k.lift(steps + strips - 1) // strips, 0)
 
         is_last = k.lift(block).equals(plan.depth_blocks - 1)
         onward = k.select(is_last, 2 * panels.size - block * size, size)

@@ -1,6 +1,6 @@
 """Whether Strassen's method suits a product, with which blocks, and at what cost."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jaxgraph.graph import DType
@@ -10,6 +10,7 @@ from jaxgraph.kernels.cpu.gemm.panels import Panels
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.summation import run_length
 from jaxgraph.kernels.cpu.target.description import Target
+from jaxgraph.kernels.cpu.target.microkernel import TileShape
 from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
 
 PRODUCTS = 7
@@ -73,7 +74,17 @@ def plan_strassen(scope: CpuScope, left: Expr, panels: Panels) -> StrassenPlan |
     would_drift = run_length(depth) < run_length(1)  # no sum here carries its rounding error
     if depth % 2 or would_drift or not all(map(scope.is_constant, panels.operands)):
         return None
-    mc = round_up(ceil_div(rows, ceil_div(rows, scope.costs.strassen_mc)), 2 * panels.tile.mr)
-    if PRODUCTS * mc * depth * target.threads > target.caches.l3:  # the bytes of the rows' sums
+    block_rows = ceil_div(rows, ceil_div(rows, scope.costs.strassen_mc))
+    if PRODUCTS * block_rows * depth * target.threads > target.caches.l3:  # their sums, in bytes
         return None
-    return StrassenPlan(target, Matrix(left, panels, mc), panels)
+
+    def plan(tile: TileShape) -> StrassenPlan:
+        own = replace(panels, tile=tile)
+        return StrassenPlan(target, Matrix(left, own, round_up(block_rows, 2 * tile.mr)), own)
+
+    tiles = [
+        tile
+        for tile in target.f32.shapes
+        if tile.vectors in scope.costs.strassen_vectors and tile.vectors % len(panels.operands) == 0
+    ]
+    return min(map(plan, tiles), key=lambda each: each.cycles)

@@ -30,6 +30,7 @@ class Costs:
     # Strassen's method.
     strassen_margin: float  # as `paired_margin`. 0 where it has not been measured to pay
     strassen_mc: int  # most rows in a block
+    strassen_vectors: tuple[int, ...]  # of a tile. Fewer wait for the rows, and more shorten KC
     strassen_start_steps: float  # for each tile, in each block of the depth
     strassen_sums: tuple[float, float, float]  # for each vector of rows, weights and results
 
@@ -108,6 +109,7 @@ ZEN5 = Costs(
     paired_margin=0.93,
     strassen_margin=0,
     strassen_mc=264,
+    strassen_vectors=(3, 4),
     strassen_start_steps=2,
     strassen_sums=(8, 3, 6),
     thread_work=30_000,
