@@ -158,10 +158,12 @@ class _ScaledLhs:
         self._matrix, self._panels, self._is_constant = matrix, panels, is_constant
         self.runs, self.blocks, self.mc = matrix.runs, matrix.blocks, matrix.mc
 
-    def pack(self, k: KernelBuilder, batch: Index, block: Index) -> RowBlock:
+    def pack(
+        self, k: KernelBuilder, batch: Index, block: Index, stale: IrValue | bool | None = None
+    ) -> RowBlock:
         matrix = self._matrix
         rows, stride = matrix.in_scratch(k, block, self._panels.steps + self._panels.tail)
-        with k.when(k.is_stale(batch * self.blocks + block)):
+        with k.when(k.is_stale(batch * self.blocks + block) if stale is None else stale):
             if matrix.lies_as_words:
                 self._fill(k, matrix.in_place(k, batch, block), rows)
             else:
