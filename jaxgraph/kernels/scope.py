@@ -57,11 +57,21 @@ class Scope:
         return max(self.positions[op.id], self.delays.get(op.id, 0))
 
     def is_needed(self, op: Op) -> bool:
-        """Whether anything reads a result of `op` from memory."""
-        readers = (reader for t in op.outputs for reader in self.graph.consumers[t.id])
-        return any(t.id in self.wanted for t in op.outputs) or any(
-            reader.id not in self.covered for reader in readers
-        )
+        """Whether anything reads a result of `op` from memory.
+
+        A reader that a kernel only repeats counts if its own results are needed.
+        """
+        waiting, seen = [op], {op.id}
+        while waiting:
+            results = waiting.pop().outputs
+            readers = {x.id: x for t in results for x in self.graph.consumers[t.id]}
+            if any(t.id in self.wanted for t in results):
+                return True
+            if any(reader_id not in self.covered for reader_id in readers):
+                return True
+            waiting += [x for x in readers.values() if x.id not in seen and self.is_free(x)]
+            seen.update(readers)
+        return False
 
     def must_write(self, tensor_id: int) -> bool:
         """Whether the tensor has to reach memory, even if a kernel covers all of its readers."""

@@ -154,6 +154,15 @@ def test_attention_with_shared_heads_and_a_row_without_keys():
         mask[:, 0] = False
 
 
+def test_a_decoder_block_whose_cheap_ops_are_both_repeated_and_stored():
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 8, 1), nn.GroupNorm(2, 8), nn.SiLU(), nn.MaxPool2d(2, ceil_mode=True)),
+        *(nn.Upsample(scale_factor=2, mode="bilinear"), nn.ConvTranspose2d(8, 8, 2, 2)),
+    )
+    x = torch.randn(1, 3, 13, 11)
+    assert_close(compiled(model)(x), model(x))
+
+
 def test_the_fast_paths_of_pytorchs_transformer_layers():
     first = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
     second = nn.TransformerEncoderLayer(
