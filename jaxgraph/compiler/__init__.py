@@ -8,6 +8,7 @@ from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.partitions.partition import Partition
 from jaxgraph.compiler.programs.batched import BatchedProgram
 from jaxgraph.compiler.programs.program import CacheInfo, Program
+from jaxgraph.compiler.programs.stateful import StatefulProgram
 from jaxgraph.compiler.pure import to_jax
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Options",
     "Partition",
     "Program",
+    "StatefulProgram",
     "aligned_empty",
     "compile",
     "to_jax",

@@ -59,31 +59,37 @@ def poisoned(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.full(shape, np.nan, dtype)
 
 
-class Address:
-    """What a generated kernel takes in place of an array.
+class Addresses:
+    """What generated kernels take in place of some arrays. One serves one call at a time.
 
-    XLA reads the operand where it lies, and so holds this, and the array, until the run is over,
-    even if an interrupt ends the call sooner.
+    XLA reads the operands where they lie, and so holds their lines, and with those the arrays,
+    until the run is over, even if an interrupt ends the call sooner.
     """
 
-    def __init__(self, array: Any) -> None:
-        self._array = np.ascontiguousarray(array)
-        self._words = np.empty(ALIGNMENT // 8, np.uint64)
-        self._words.fill(self._array.ctypes.data)
-        start = self._words.ctypes.data
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (start + -start % ALIGNMENT, True),
-            "shape": ADDRESS.shape,
-            "typestr": ADDRESS.dtype.str,
-        }
+    def __init__(self, count: int, device: Device) -> None:
+        self._lines = _Lines(count)
+        self._operands = []
+        for line in np.asarray(self._lines)[:, : ADDRESS.size]:
+            # JAX takes its own arrays much faster, but one that is a copy would not see a change.
+            alias = jax.device_put(line, device)
+            is_alias = alias.unsafe_buffer_pointer() == line.ctypes.data
+            self._operands.append(alias if is_alias else line)
 
-    def operand(self) -> NDArray[Any]:
-        return np.asarray(self)
+    def of(self, arrays: Sequence[Any]) -> list[Any]:
+        self._lines.arrays = [np.ascontiguousarray(array) for array in arrays]
+        self._lines.words[:, 0] = [array.ctypes.data for array in self._lines.arrays]
+        return self._operands
 
     def release(self) -> None:
-        """After the run. JAX itself would let go only at its next call."""
-        del self._array
+        """After the run."""
+        self._lines.arrays = []
+
+
+class _Lines:
+    def __init__(self, count: int) -> None:
+        self.words = aligned_empty((count, ALIGNMENT // 8), np.uint64)
+        self.arrays: list[NDArray[Any]] = []
+        self.__array_interface__ = self.words.view(ADDRESS.dtype).__array_interface__
 
 
 def needs_staging(array: Any, by_address: bool) -> bool:
@@ -130,6 +136,7 @@ class Recycler:
     def __init__(self, compile_allocator: Callable[[], jax.stages.Compiled]) -> None:
         self._allocator, self._lock = functools.cache(compile_allocator), threading.Lock()
         self._lent: deque[list[tuple[jax.Array, weakref.ref[_Lease]]]] = deque(maxlen=SPARE_SETS)
+        self._types: list[tuple[Any, Any, list[Device], int]] = []  # JAX is slow to tell them
 
     def prepare(self) -> None:
         self._allocator()
@@ -146,24 +153,25 @@ class Recycler:
 
     def lend(self, results: Sequence[jax.Array]) -> list[jax.Array]:
         """Aliases of `results`, which must be ready."""
-        leases = [_Lease(result) for result in results]
+        if not self._types:
+            self._types = [(x.aval, x.sharding, [x.device], x.nbytes) for x in results]
+        leases = [_Lease(x, size) for x, (*_, size) in zip(results, self._types, strict=True)]
         with self._lock:
             self._lent.appendleft([(lease.result, weakref.ref(lease)) for lease in leases])
         return [
-            _device_put(x.aval, x.sharding, [lease.view()], [x.device])
-            for x, lease in zip(results, leases, strict=True)
+            _device_put(
+                aval, sharding, [np.ndarray(aval.shape, aval.dtype, np.asarray(x))], devices
+            )
+            for x, (aval, sharding, devices, _) in zip(leases, self._types, strict=True)
         ]
 
 
 class _Lease:
-    def __init__(self, result: jax.Array) -> None:
+    def __init__(self, result: jax.Array, size: int) -> None:
         self.result = result
         self.__array_interface__ = {
             "version": 3,
             "data": (result.unsafe_buffer_pointer(), True),
-            "shape": (result.nbytes,),
+            "shape": (size,),
             "typestr": "|u1",
         }
-
-    def view(self) -> NDArray[Any]:
-        return np.asarray(self).view(self.result.dtype).reshape(self.result.shape)

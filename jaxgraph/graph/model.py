@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NoReturn, Protocol
+from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 from jaxgraph.graph.dtypes import BY_NUMPY, DType
 from jaxgraph.graph.errors import GraphError
@@ -144,6 +144,26 @@ class FpMath:
     apply_to_int: bool = False
 
 
+class DecoderStep(NamedTuple):
+    """A decoder's graph for calls that add `added` positions to caches of a fixed size."""
+
+    graph: Graph
+    added: int
+    # Gives the graph's further inputs, from the number of positions so far and a call's arrays.
+    feed: Callable[[int, Mapping[int, Any]], dict[int, Any]]
+    appends_only: bool  # whether even a call that fails leaves those positions as they were
+
+
+class Decoder(Protocol):
+    """A model whose caches grow with each call, in a form whose shapes do not."""
+
+    axes: Mapping[int, int]  # by the id of each such cache, the axis that grows
+    spanning: Mapping[int, int]  # likewise for the inputs that span all positions, such as a mask
+
+    def trace(self, shapes: Mapping[int, Shape]) -> DecoderStep:
+        """The caches have their full size, and the spanning inputs only their new positions."""
+
+
 class Template(Protocol):
     """An imported model whose ops depend on its inputs' shapes."""
 
@@ -156,6 +176,9 @@ class Template(Protocol):
         may keep its other outputs. A trace with those as `kept` takes them as inputs, by name,
         and does not compute them again.
         """
+
+    def decoder(self, state: Mapping[int, int]) -> Decoder | None:
+        """None unless some of these outputs extend their inputs. `state` goes by the outputs."""
 
 
 @dataclass(frozen=True, repr=False)

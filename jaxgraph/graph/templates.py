@@ -17,6 +17,10 @@ class NeedsInput(GraphError):
         self.tensor = tensor
 
 
+class NoFixedCache(GraphError):
+    """A decoder does something with its caches that only their true length makes right."""
+
+
 def known_key(known: Known) -> Hashable:
     return tuple((k, hashlib.sha256(known[k].tobytes()).digest()) for k in sorted(known))
 

@@ -67,7 +67,7 @@ def _gradients(graph: Graph, context: Context, positions: Mapping[int, int]) -> 
         found = score_ops(graph, product, positions)
         if not found or found.are_few or any(op.id in claimed for op in found.ops):
             continue
-        forward = {op.id for op in _forward_readers(found)}
+        forward = {op.id for op in forward_readers(found)}
         readers = [op for op in found.readers if op.id not in forward]
         # Without the SoftMax's gradient there is only that of the values.
         if not readers or not (found.gradient_product or len(readers) == len(forward) == 1):
@@ -110,13 +110,13 @@ def _is_one_kernel(graph: Graph, found: ScoreOps, positions: Mapping[int, int]) 
     return all(op.id not in ids for op in downstream(graph.ops[first : last + 1], found.readers))
 
 
-def _forward_readers(found: ScoreOps) -> list[Op]:
+def forward_readers(found: ScoreOps) -> list[Op]:
     """Those that sum the probabilities over the keys."""
     if not (softmax := found.first("SoftMax")):
         return []
     probabilities = softmax.outputs[0]
     # By tensor id, the key axis as its size and its stride in row-major order.
-    key_axes = {probabilities.id: _axis(probabilities, softmax.attrs["axis"])}
+    key_axes = {probabilities.id: size_and_stride(probabilities, softmax.attrs["axis"])}
     gradients = {op.id for op in found.gradients}
     for op in (op for op in found.after(softmax) if op.id not in gradients):
         operand = next((t for t in op.inputs if t.id in key_axes), None)
@@ -124,18 +124,18 @@ def _forward_readers(found: ScoreOps) -> list[Op]:
             key_axes[op.outputs[0].id] = key_axes[operand.id]
         elif operand:
             for axis, source in enumerate(permutation(op)):
-                if _axis(operand, source) == key_axes[operand.id]:
-                    key_axes[op.outputs[0].id] = _axis(op.outputs[0], axis)
+                if size_and_stride(operand, source) == key_axes[operand.id]:
+                    key_axes[op.outputs[0].id] = size_and_stride(op.outputs[0], axis)
 
     def sums_keys(op: Op) -> bool:
         depths = -2 if op.attrs["transpose_a"] else -1, -1 if op.attrs["transpose_b"] else -2
         operands = zip(op.inputs, depths, strict=False)
-        return any(key_axes.get(t.id) == _axis(t, depth) for t, depth in operands)
+        return any(key_axes.get(t.id) == size_and_stride(t, depth) for t, depth in operands)
 
     return [op for op in found.readers if sums_keys(op)]
 
 
-def _axis(tensor: Tensor, axis: int) -> tuple[int, int]:
+def size_and_stride(tensor: Tensor, axis: int) -> tuple[int, int]:
     axis %= tensor.rank
     return tensor.shape[axis], math.prod(tensor.shape[axis + 1 :])
 

@@ -15,6 +15,7 @@ class Context:
     cuts: Collection[int] = ()
     place: Mapping[int, str] = field(default_factory=dict)  # op id -> engine
     rules: Sequence[Rule] = ()  # the user's
+    state: Collection[int] = ()  # the inputs that are updated in place, and their successors
 
     @property
     def implementations(self) -> list[Implementation]:

@@ -8,6 +8,7 @@ from jaxgraph.graph import Graph, GraphError
 from jaxgraph.graph.errors import blame
 from jaxgraph.graph.logarithms import with_direct_logarithms
 from jaxgraph.passes.attention import recompute_scores
+from jaxgraph.passes.caches import bound_caches
 from jaxgraph.passes.context import Context
 from jaxgraph.passes.narrowing import narrow_to_slices
 from jaxgraph.passes.ordering import update_early
@@ -40,6 +41,7 @@ BUILT_IN: tuple[Pass, ...] = (
     raise_rotary,
     gate_by_relu,
     narrow_to_slices,
+    bound_caches,
     share_repeats,
     update_early,
     recompute_scores,  # last, since it puts the ops of one kernel side by side

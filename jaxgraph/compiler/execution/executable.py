@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -33,8 +34,19 @@ _CODE_BYTES_PER_STEP = 256 << 10  # an estimate, for the cache's bound
 
 
 class Executable:
-    def __init__(self, graph: Graph, constants: Constants, options: Options, declared: bool):
-        self.needs_x64 = needs_x64(graph.ops)
+    def __init__(
+        self,
+        graph: Graph,
+        constants: Constants,
+        options: Options,
+        declared: bool,
+        state: Mapping[int, int] | None = None,
+    ) -> None:
+        """`state` has, by the id of an output, that of the input which it replaces.
+
+        `run` leaves those outputs among its `values`, and may use up the inputs' buffers.
+        """
+        self.needs_x64, self._state = needs_x64(graph.ops), state or {}
         with x64_if(self.needs_x64):
             self._build(graph, constants, options, declared)
 
@@ -43,14 +55,17 @@ class Executable:
             options = replace(options, disk_cache=False)
         start, disk = time.perf_counter(), options.disk
         traces.note_signature()
-        graph, options = optimized(graph, constants.given, options)
+        types = {t.id: t.type for t in (*graph.inputs, *graph.outputs)}
+        donors = {new: old for new, old in self._state.items() if types[new] == types[old]}
+        graph, options = optimized(graph, constants.given, options, donors)
         self.graph, self.device = graph, find_device(options.engine)
-        self._output_ids = [t.id for t in graph.outputs]
-        self._wide = [t for t in graph.outputs if t.dtype == DType.s64]
+        results = [t for t in graph.outputs if t.id not in self._state]
+        self._output_ids = [t.id for t in results]
+        self._wide = [t for t in results if t.dtype == DType.s64]
         graph, self._checked = ranges.exposed(graph)
         cache = partial(artefacts.object_code, disk)
         with backend_for(self.device).compiling_ahead(cache):
-            self.plan = make_plan(graph, constants.given, options, declared)
+            self.plan = make_plan(graph, constants.given, options, declared, donors)
             self.partitions = make_partitions(self.plan, options)
             codes = generated_code([*self.plan.folded, *self.plan.steps])
             shared_ms = sum(code.compile_ms for code in codes if not code.load(cache))
@@ -63,7 +78,7 @@ class Executable:
         self._prepare_buffers(constants.given)
         in_one = len(self.partitions) == 1 and self.partitions[0].outputs == graph.outputs
         special = self.placed or self._wide or self._staged_ids or self._recyclers or self._checked
-        self._is_simple = in_one and not special and not self.needs_x64
+        self._is_simple = in_one and not (special or self.needs_x64 or self._state)
         planning_ms = (time.perf_counter() - start) * 1e3 + shared_ms
         for partition in self.partitions:
             partition.planning_ms = planning_ms * len(partition.steps) / len(self.plan.steps)
@@ -113,13 +128,13 @@ class Executable:
                 finish(results)
             return dict(zip(output_ids, results))  # noqa: B905
         staged = self._stage(values) if borrowed and self._staged_ids else {}
-        addresses = {i: buffers.Address(values[i]) for i in self._addressed}
-        values |= {i: address.operand() for i, address in addresses.items()}
+        addresses = self._take_addresses(values) if self._addressed else None
         copies: Copies | None = {} if self.placed or events.listeners else None
         with x64_if(self.needs_x64):
             run_schedule(self._schedule, values, self.transfers, copies, waits)
-        for address in addresses.values():
-            address.release()
+        if addresses:
+            addresses.release()
+            self._spare_addresses.append(addresses)
         self._staging.give_back(staged)
         return self.hand_over(values)
 
@@ -160,11 +175,13 @@ class Executable:
     def _prepare_buffers(self, constant_ids: Mapping[int, Any]) -> None:
         graph, on_cpu = self.graph, self.device.platform == "cpu" and not self.placed
         large = [t for t in graph.inputs if t.nbytes >= buffers.STAGED_BYTES and t.dtype.bits > 4]
-        staged = [t for t in large if on_cpu and t.id not in constant_ids]
+        resident = {*constant_ids, *self._state.values()}
+        staged = [t for t in large if on_cpu and t.id not in resident]
         self._staging, self._staged_ids = buffers.Staging(), [t.id for t in staged]
         # XLA would copy an array that is not on a cache line, but our kernels can read it as it is.
         by_xla = {t.id for step in self.plan.steps if not step.code for t in step.inputs}
         self._addressed = frozenset(self._staged_ids) - by_xla
+        self._spare_addresses: deque[buffers.Addresses] = deque(maxlen=buffers.SPARE_SETS)
         for partition in self.partitions:
             partition.addressed = self._addressed
         self._recyclers: dict[Partition, buffers.Recycler] = {}
@@ -182,12 +199,22 @@ class Executable:
         for partition in self.partitions:
             size = sum(t.nbytes for t in partition.outputs)
             can_be_lent = all(t.size and t.dtype.bits > 4 for t in partition.outputs)
-            if size >= buffers.RECYCLED_BYTES and can_be_lent:
+            is_state = any(t.id in self._state for t in partition.outputs)
+            if size >= buffers.RECYCLED_BYTES and can_be_lent and not is_state:
                 if (specs := tuple(map(partition.spec, partition.outputs))) not in shared:
                     shared[specs] = buffers.Recycler(partition.allocator)
                     spare_bytes += buffers.SPARE_SETS * size
                 partition.recycled, self._recyclers[partition] = True, shared[specs]
         return spare_bytes
+
+    def _take_addresses(self, values: dict[int, Any]) -> buffers.Addresses:
+        try:
+            addresses = self._spare_addresses.pop()
+        except IndexError:
+            addresses = buffers.Addresses(len(self._addressed), self.device)
+        operands = addresses.of([values[i] for i in self._addressed])
+        values.update(zip(self._addressed, operands, strict=True))
+        return addresses
 
     def _stage(self, values: dict[int, Any]) -> dict[int, Any]:
         staged = {}

@@ -37,9 +37,14 @@ def make_partitions(plan: Plan, options: Options) -> tuple[Partition, ...]:
     for (_, place, _), steps in reversed(groups.items()):
         made = {t.id: t for step in steps for t in step.outputs}
         inputs = {t.id: t for step in steps for t in step.inputs if t.id not in made}
-        outputs = tuple(t for t in made.values() if t.id in wanted)
-        wanted.update(inputs)
-        partitions.append((tuple(steps), tuple(inputs.values()), outputs, plan.orders, place))
+        # JAX hands out donated buffers in order, to the first outputs that have their types.
+        written = (t for t in made.values() if t.id in wanted)
+        outputs = tuple(sorted(written, key=lambda t: t.id not in plan.donors))
+        donors = (plan.donors[t.id] for t in outputs if t.id in plan.donors)
+        donated = [inputs.pop(i) for i in donors if i in inputs and i not in wanted]
+        reads = (*inputs.values(), *donated)
+        wanted.update(t.id for t in reads)
+        partitions.append(((tuple(steps), reads, outputs, plan.orders, place), len(donated)))
     originals: Originals = {}
     shared = (
         plan.graph.fpmath,
@@ -48,7 +53,7 @@ def make_partitions(plan: Plan, options: Options) -> tuple[Partition, ...]:
         options.deterministic,
         bool(options.extensions),
     )
-    return tuple(Partition(*fields, *shared) for fields in reversed(partitions))
+    return tuple(Partition(*fields, *shared, donated=n) for fields, n in reversed(partitions))
 
 
 def _is_a_launch(step: Step) -> bool:

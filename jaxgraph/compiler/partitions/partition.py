@@ -46,6 +46,7 @@ class Partition:
     originals: Originals = field(default_factory=dict, repr=False)
     deterministic: bool = False
     has_extensions: bool = True  # whether a rule of the user's may be among its steps
+    donated: int = 0  # so many of its last inputs are given up, in the order of their successors
     id: int = field(default_factory=_ids.__next__)
     planning_ms: float = 0.0  # its share of generating kernels and folding constants
     compile_ms: float = 0.0  # in XLA
@@ -99,7 +100,7 @@ class Partition:
         specs += spare
         return jax.jit(
             partition,
-            donate_argnums=range(len(self.inputs), len(specs)),
+            donate_argnums=range(len(self.inputs) - self.donated, len(specs)),
             keep_unused=True,
             out_shardings=make_single_device_sharding(self.device),
         ).trace(*specs)

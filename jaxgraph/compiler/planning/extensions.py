@@ -1,6 +1,6 @@
 """Apply a user's rules, and the built-in passes, to a graph that is being compiled."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -12,9 +12,15 @@ from jaxgraph.passes.context import Context
 from jaxgraph.passes.pipeline import optimize, run_passes, users_passes
 
 
-def optimized(graph: Graph, constants: Collection[int], options: Options) -> tuple[Graph, Options]:
+def optimized(
+    graph: Graph,
+    constants: Collection[int],
+    options: Options,
+    donors: Mapping[int, int] | None = None,
+) -> tuple[Graph, Options]:
     """The graph after all the passes, and the options with a placement for each of its ops."""
-    context = _context(options, constants)
+    donors = donors or {}
+    context = replace(_context(options, constants), state={*donors, *donors.values()})
     graph = optimize(graph, context)
     return graph, replace(options, place=context.placements(graph)) if options.place else options
 

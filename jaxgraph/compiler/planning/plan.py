@@ -33,6 +33,7 @@ class Plan:
     devices: Mapping[int, Device]  # by op id
     choices: Mapping[int, Choice]  # by the id of each op that candidates were offered for
     declined: Mapping[int, str]  # by op id: why it is left to XLA
+    donors: Mapping[int, int]  # by the id of an output, that of the input whose buffer it may get
 
 
 def make_plan(
@@ -58,7 +59,14 @@ def make_plan(
     folding = fold_constants(steps, constants, kept_live=[*graph.outputs, *effects])
     orders |= chosen.orders
     return Plan(
-        graph, folding.folded, folding.live, orders, devices, chosen.choices, chosen.declined
+        graph,
+        folding.folded,
+        folding.live,
+        orders,
+        devices,
+        chosen.choices,
+        chosen.declined,
+        donors or {},
     )
 
 
@@ -70,8 +78,8 @@ def plan_body(
     `donors` has, by the number of a result, that of the argument whose buffer it will get.
     """
     constants = {*body.graph.values, *(t.id for t in body.graph.inputs[:invariants])}
-    graph, options = optimized(body.graph, constants, options)
     by_id = {body.results[n].id: body.graph.inputs[m].id for n, m in (donors or {}).items()}
+    graph, options = optimized(body.graph, constants, options, by_id)
     plan = make_plan(graph, constants, options, declared=False, donors=by_id, folds_once=False)
     steps: Sequence[Step] = plan.steps
     equations = filter(None, map(equation_of, graph.ops))

@@ -311,20 +311,29 @@ class Program:
         self, key: Hashable, shapes: Mapping[int, Shape], bound: bool, findings: Findings
     ) -> Executable:
         """Compile outside the program's lock, so that other signatures keep running."""
-        declared = bound and self._permuted
-        if self.graph.template:
-            callers = {i: s for i, s in self._constant_shapes.items() if i not in self._carried}
-            graph = trace_at(self.graph, {**shapes, **callers}, findings.known, findings.kept)
-            constants = self._constants.for_trace(graph, {*shapes, *findings.inputs_of(graph)})
-        else:
-            graph, constants = self._graph_at(shapes), self._constants
-        executable = Executable(graph, constants, self.options, declared)
+        executable = self._compile(shapes, findings, declared=bound and self._permuted)
         watching.announce(executable)
         executable.prepare(bound)
         with self._lock:
             self._cache[key] = executable
             self._evict(key, executable)
         return executable
+
+    def _compile(
+        self, shapes: Mapping[int, Shape], findings: Findings, declared: bool
+    ) -> Executable:
+        return Executable(*self._traced(shapes, findings), self.options, declared)
+
+    def _traced(self, shapes: Mapping[int, Shape], findings: Findings) -> tuple[Graph, Constants]:
+        if not self.graph.template:
+            return self._graph_at(shapes), self._constants
+        graph = trace_at(self.graph, self._with_constants(shapes), findings.known, findings.kept)
+        return graph, self._constants.for_trace(graph, {*shapes, *findings.inputs_of(graph)})
+
+    def _with_constants(self, shapes: Mapping[int, Shape]) -> dict[int, Shape]:
+        """Those of the caller's constants are part of a trace, as those of its inputs are."""
+        callers = {i: s for i, s in self._constant_shapes.items() if i not in self._carried}
+        return {**shapes, **callers}
 
     def _evict(self, newest_key: Hashable, newest: Executable) -> None:
         needed = newest.own_bytes + sum(x.nbytes for x in newest.constants.values())

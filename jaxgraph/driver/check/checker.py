@@ -185,7 +185,7 @@ def _require_constants(program: compiler.Program, inputs: Mapping[int, Any]) -> 
 
 def _compiled(expected: Expectation, options: Mapping[str, Any]) -> compiler.Program:
     graph = expected.graph
-    return compiler.compile(graph, graph.constants_among(expected.inputs), **options)
+    return compiler.compile(graph, graph.constants_among(expected.inputs), state=None, **options)
 
 
 def may_use_winograd(options: compiler.Options) -> Winograd:

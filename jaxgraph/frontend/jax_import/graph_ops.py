@@ -15,10 +15,11 @@ from jax.interpreters import mlir
 
 from jaxgraph.frontend.inference import infer_op
 from jaxgraph.frontend.jax_import import values
-from jaxgraph.graph import UNKNOWN, DType, FpMath, GraphError, Op, Tensor
+from jaxgraph.graph import UNKNOWN, DType, FpMath, GraphError, Op, Shape, Tensor
 from jaxgraph.ops import definition, lower_op, storage
 
 OP, CONSTANT = core.Primitive("jaxgraph_op"), core.Primitive("jaxgraph_constant")
+INPUT = core.Primitive("jaxgraph_input")
 OP.multiple_results = True
 
 
@@ -41,6 +42,12 @@ def graph_op(kind: str, *operands: Any, dtype: DType | None = None, **attrs: Any
 def named_constant(name: str, array: np.ndarray[Any, Any]) -> jax.Array:
     """It becomes a constant input whose value is `array` itself, unless it is one number."""
     result: jax.Array = CONSTANT.bind(constant=_Constant(name, array))
+    return result
+
+
+def named_input(name: str, shape: Shape, dtype: np.dtype[Any]) -> jax.Array:
+    """A further input of the graph, for a trace that learns on its way that it needs one."""
+    result: jax.Array = INPUT.bind(name=name, shape=shape, dtype=dtype)
     return result
 
 
@@ -74,6 +81,7 @@ def _compute(*operands: jax.Array, **params: Any) -> list[jax.Array]:
 OP.def_abstract_eval(_results)
 mlir.register_lowering(OP, mlir.lower_fun(_compute, multiple_results=True))
 mlir.register_lowering(CONSTANT, lambda context, *, constant: [mlir.ir_constant(constant.array)])
+INPUT.def_abstract_eval(lambda *, name, shape, dtype: jax.core.ShapedArray(shape, dtype))
 CONSTANT.def_abstract_eval(
     lambda *, constant: jax.core.ShapedArray(constant.array.shape, constant.array.dtype)
 )

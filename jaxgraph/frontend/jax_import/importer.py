@@ -128,6 +128,8 @@ class _Importer:
         if equation.primitive is graph_ops.CONSTANT:
             constant = site.params["constant"]
             return [self._constant(constant.array, equation.outvars[0].aval, constant.name)]
+        if equation.primitive is graph_ops.INPUT:
+            return [self.emit.input(site.dtype, site.shape, "variable", site.params["name"])]
         if name == "convert_element_type" and (number := self._narrowed(site, *operands)):
             return [number]
         is_ours = name == FUSED and equation.params["options"] is None

@@ -18,7 +18,7 @@ from jaxgraph.graph import UNKNOWN, DType, Graph, GraphError, Shape, Tensor
 from jaxgraph.graph.dtypes import BY_NUMPY
 from jaxgraph.graph.limits import check_size
 from jaxgraph.graph.mapped_files import require_unchanged
-from jaxgraph.graph.model import Axes, Known, Property
+from jaxgraph.graph.model import Axes, Decoder, Known, Property
 from jaxgraph.graph.templates import SEED, NeedsInput, known_key
 
 _TRACES_KEPT = 4  # whoever sizes a signature traces it just before a program does
@@ -71,6 +71,13 @@ class OnnxTemplate:
                 if len(self._traces) > _TRACES_KEPT:
                     del self._traces[next(iter(self._traces))]
             return self._traces[key]
+
+    def decoder(self, state: Mapping[int, int]) -> Decoder | None:
+        # Only here, as ONNX's evaluator is slow to import.
+        from jaxgraph.frontend.onnx_import.decoder.model import OnnxDecoder
+
+        decoder = OnnxDecoder(self._model, self.ports, state, self._renumbered)
+        return decoder if decoder.axes else None
 
     def _traced(self, shapes: Mapping[int, Shape], known: Known, kept: Sequence[Tensor]) -> Graph:
         require_unchanged(self.ports.values.values())

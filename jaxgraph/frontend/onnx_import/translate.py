@@ -1,7 +1,7 @@
 """From a parsed model to a graph: its nodes are traced as JAX functions, and then imported."""
 
 from collections import ChainMap, Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -49,6 +49,7 @@ def to_graph(
     shapes: Mapping[str, Shape],
     known: Mapping[str, Known],
     kept: Sequence[Tensor],
+    run: Callable[[Scope, ir.Graph], tuple[dict[str, Value], dict[str, Value]]] = run_until_asked,
 ) -> Graph:
     """The model at these shapes of its inputs. Its initializers are constants that carry values.
 
@@ -79,7 +80,7 @@ def to_graph(
         scope = Scope(trace, ChainMap(given, dict(_initializers(model, given))), opsets)
         if SEED in graph.initializers:
             trace.seed = scope.values[graph.initializers[SEED]]
-        asked, to_keep = run_until_asked(scope, graph)
+        asked, to_keep = run(scope, graph)
         if value := next((x for x in asked.values() if x in trace.inputs), None):
             raise NeedsValue(value)
         results = list((asked | to_keep).items()) or [_output(scope, x) for x in graph.outputs]

@@ -29,7 +29,7 @@ from jaxgraph.frontend.onnx_import.values import Value, lifted
 from jaxgraph.graph import GraphError
 
 
-def _split_heads(x: Array, heads: int) -> Array:
+def split_heads(x: Array, heads: int) -> Array:
     if x.ndim == 4:
         return x
     if heads < 1 or x.shape[-1] % heads:
@@ -50,10 +50,12 @@ def attend(
     allowed: Sequence[Array] = (),
     softcap: float = 0.0,
     sink: Array | None = None,
+    counts: Any = None,
 ) -> list[Array]:
     """The result, and the scores when scaled, capped, masked and normalized.
 
     A query that may see no key gives zeros. `sink` is one more score, whose value is 0.
+    `counts` has each sample's number of keys. Nothing beyond those reaches the result.
     """
     batch, heads, queries, size = q.shape
     if heads % k.shape[1]:
@@ -76,14 +78,23 @@ def attend(
     if allowed:
         visible = functools.reduce(jnp.logical_and, map(grouped, allowed))
         masked = jnp.where(visible, masked, np.array(-np.inf, q.dtype))
+    v = grouped(v)
+    if counts is not None:
+        masked, v = within(masked, -1, counts, -np.inf), within(v, -2, counts, 0)
     if sink is None:
-        mode = "inf_as_zero" if biases or allowed else "none"
+        mode = "inf_as_zero" if biases or allowed or counts is not None else "none"
         weights = graph_op("SoftMax", masked, axis=masked.ndim - 1, mode=mode)
     else:
         column = jnp.broadcast_to(grouped(sink.reshape(-1, 1, 1)), (*masked.shape[:-1], 1))
         weights = graph_op("SoftMax", jnp.concatenate([masked, column], -1), axis=-1)[..., :-1]
-    results = product(weights, grouped(v)), scaled, capped, masked, weights
+    results = product(weights, v), scaled, capped, masked, weights
     return [x.reshape(batch, heads, queries, x.shape[-1]) for x in results]
+
+
+def within(x: Array, axis: int, counts: Any, filler: float) -> Array:
+    """The form in which kernels know the live length of a cache. `counts` are by sample."""
+    is_live = positions(x.shape, axis) < lifted(counts).reshape(-1, *[1] * (x.ndim - 1))
+    return jnp.where(is_live, x, np.array(filler, x.dtype))
 
 
 def _per_sample(x: Any) -> Array:
@@ -125,17 +136,16 @@ def attention(
     softmax_precision: int = 0,
     node: Node,
 ) -> list[Array]:
-    queries, start = _split_heads(q, q_num_heads), 0
-    k, v = _split_heads(k, kv_num_heads), _split_heads(v, kv_num_heads)
+    queries, start = split_heads(q, q_num_heads), 0
+    k, v = split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
     if past_key is not None:
         k, v, start = concat(past_key, k, axis=2), concat(past_value, v, axis=2), past_key.shape[2]
     length, keys, allowed, biases = queries.shape[2], k.shape[2], [], []
     if rounds_each_step(q, keys):
         raise Declines
-    if key_counts:
-        counts = node.checked(key_counts, 0, keys, "number of keys")
+    counts = node.checked(key_counts, 0, keys, "number of keys") if key_counts else None
+    if counts is not None:
         start = counts - length
-        allowed.append(_first_keys(keys, counts))
     allowed += _band(length, keys, start, left_window_size, 0 if is_causal else right_window_size)
     if mask is not None:
         pads = [*[(0, 0)] * (mask.ndim - 1), (0, keys - mask.shape[-1])]
@@ -143,7 +153,9 @@ def attention(
             allowed.append(jnp.pad(mask, pads))
         else:
             biases.append(jnp.pad(mask, pads, constant_values=np.array(-np.inf, mask.dtype)))
-    y, *scores = attend(queries, k, v.astype(q.dtype), scale, biases, allowed, softcap)
+    y, *scores = attend(
+        queries, k, v.astype(q.dtype), scale, biases, allowed, softcap, counts=counts
+    )
     return [_join_heads(y) if q.ndim == 3 else y, k, v, scores[qk_matmul_output_mode]]
 
 
@@ -173,7 +185,7 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
     node: Node,
 ) -> Array:
-    heads = _split_heads(x, num_heads)
+    heads = split_heads(x, num_heads)
     cos, sin = _rows(node, position_ids, cos, sin) if position_ids else (cos, sin)
     y = _rotated(heads, cos, sin, interleaved, rotary_embedding_dim or heads.shape[-1])
     return _join_heads(y) if x.ndim == 3 else y
@@ -198,7 +210,7 @@ def runtime_rotary_embedding(
     if index.ndim < 2:  # the first position
         index = index.reshape(1, 1) + np.arange(x.shape[-2], dtype=index.dtype)
     num_heads = num_heads or x.shape[-1] // (2 * cos.shape[-1])
-    heads = _split_heads(x, num_heads)
+    heads = split_heads(x, num_heads)
     cos, sin = _rows(node, index, cos, sin)
     y = _rotated(heads, cos, sin, interleaved, rotary_embedding_dim)
     return _join_heads(y) if x.ndim == 3 else y
@@ -241,11 +253,11 @@ def group_query_attention(
         raise GraphError("a quantised cache is not supported")
     if k is None or v is None:
         counts = [num_heads, kv_num_heads, kv_num_heads]
-        q, k, v = parts_of(_split_heads(q, sum(counts)), 1, counts)
+        q, k, v = parts_of(split_heads(q, sum(counts)), 1, counts)
     q, k, v = (
-        _split_heads(q, num_heads),
-        _split_heads(k, kv_num_heads),
-        _split_heads(v, kv_num_heads),
+        split_heads(q, num_heads),
+        split_heads(k, kv_num_heads),
+        split_heads(v, kv_num_heads),
     )
     if q_gain is not None and k_gain is not None:
         q, k = (
@@ -262,11 +274,11 @@ def group_query_attention(
         q, k = (_rotated(x, cos, sin, rotary_interleaved) for x in (q, k))
     k, v = _extended(past_key, k, start, keys), _extended(past_value, v, start, keys)
     before = local_window_size - 1 if local_window_size > 0 else -1
-    allowed = [_first_keys(keys, counts), *_band(length, keys, start, before, 0 if causal else -1)]
+    allowed = _band(length, keys, start, before, 0 if causal else -1)
     biases = [] if bias is None else [jnp.pad(bias, [*[(0, 0)] * 3, (0, keys - bias.shape[-1])])]
     if sink is None and smooth_softmax == 1:
         sink = jnp.zeros(num_heads, q.dtype)
-    y, *_ = attend(q, k, v, scale, biases, allowed, softcap, sink)
+    y, *_ = attend(q, k, v, scale, biases, allowed, softcap, sink, counts)
     return [_join_heads(y), k, v]
 
 
@@ -337,7 +349,7 @@ def multi_head_attention(
     if bias is not None:
         shifts = parts_of(bias, 0, [x.shape[-1] * (num_heads if x.ndim == 4 else 1) for x in given])
         given = [x + shift if x.ndim == 3 else x for x, shift in zip(given, shifts, strict=True)]
-    heads = [_split_heads(x, num_heads) for x in given]
+    heads = [split_heads(x, num_heads) for x in given]
     return _multi_head(heads, [past_key, past_value], mask, attention_bias, **attrs)
 
 
@@ -360,7 +372,7 @@ def runtime_attention(
     if do_rotary or past_present_share_buffer:
         raise GraphError("do_rotary and past_present_share_buffer are not supported")
     parts = parts_of(product(x, weights, bias), 2, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
-    heads = [_split_heads(part, num_heads) for part in parts]
+    heads = [split_heads(part, num_heads) for part in parts]
     held = [None, None] if past is None else [past[0], past[1]]
     y, k, v = _multi_head(heads, held, mask, attention_bias, **attrs)
     return [y, jnp.stack([k, v]) if node.wants(1) else None]

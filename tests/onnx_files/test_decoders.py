@@ -1,0 +1,197 @@
+"""Decoders under `state=`, beside ONNX Runtime with its caches passed by hand."""
+
+import pickle
+from unittest import mock
+
+import numpy as np
+import pytest
+from kernel_harness import needs_kernels
+from onnx_models import onnx
+
+import jaxgraph
+from jaxgraph.graph import GraphError
+from jaxgraph.kernels.cpu.attention import match
+from jaxgraph.kernels.cpu.attention.live import live_part
+
+ort = pytest.importorskip("onnxruntime")
+
+STATE = {"past_k": "present_k", "past_v": "present_v"}
+POSITIONS = 40
+_START = """
+    past = Shape<start=2, end=3>(past_k)
+    new = Shape<start=1>(ids)
+    total = Add(past, new)
+    first = Squeeze(past)
+    last = Squeeze(total)
+    own = Range(first, last, one)
+    words = Gather(table, ids)
+    places = Gather(position_table, own)
+    x = Add(words, places)
+    q = MatMul(x, wq)
+    k = MatMul(x, wk)
+    v = MatMul(x, wv)
+    """
+_MASK = """
+    all = Range(zero, last, one)
+    column = Unsqueeze(own, axis1)
+    causal = LessOrEqual(all, column)
+    flags = Cast<to=9>(attention_mask)
+    spread = Unsqueeze(flags, axes12)
+    visible = And(causal, spread)
+    bias = Where(visible, nought, lowest)
+    """
+_HEADS = "".join(
+    f"{x}4 = Reshape({x}, split) {x}h = Transpose<perm=[0, 2, 1, 3]>({x}4)\n" for x in "qkv"
+)
+_SPELT_OUT = f"""{_MASK} {_HEADS}
+    present_k = Concat<axis=2>(past_k, kh)
+    present_v = Concat<axis=-2>(past_v, vh)
+    size = Shape(present_k)
+    batch = Gather(size, axis0)
+    flat_shape = Concat<axis=0>(minus_one, total, depth)
+    flat = Reshape(present_k, flat_shape)
+    turned = Transpose<perm=[0, 2, 1]>(flat)
+    full_shape = Concat<axis=0>(batch, minus_one, depth, total)
+    keys = Reshape(turned, full_shape)
+    products = MatMul(qh, keys)
+    scores = Add(products, bias)
+    p = Softmax(scores)
+    mixed = MatMul(p, present_v)
+    """
+BODIES = {
+    "concat": _SPELT_OUT + "y = Identity(mixed)",
+    "attention": f"""{_MASK} y, present_k, present_v =
+        Attention<q_num_heads=2, kv_num_heads=2>(q, k, v, bias, past_k, past_v)""",
+    "multi_head": f"""{_MASK} wide = Unsqueeze(own, axis1) y, present_k, present_v =
+        com.microsoft.MultiHeadAttention<num_heads=2>(q, k, v, "", "", bias, past_k, past_v)""",
+    "grouped": """
+        counts = ReduceSum<keepdims=0>(attention_mask, axis1)
+        ends = Sub(counts, one)
+        ends32 = Cast<to=6>(ends)
+        mask_shape = Shape(attention_mask)
+        keys = Gather(mask_shape, one)
+        keys32 = Cast<to=6>(keys)
+        y, present_k, present_v = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=2>(
+            q, k, v, past_k, past_v, ends32, keys32)""",
+    # A mean over the positions would count those beyond the live length.
+    "unknown": _SPELT_OUT + "mean = ReduceMean(present_v, axis2) y = Add(mixed, mean)",
+}
+
+
+def decoder(kind):
+    cache, rng = "float[batch, 2, {}, 16]", np.random.default_rng(0)
+    result = "batch, 2, new, 16" if kind in ("concat", "unknown") else "batch, new, 32"
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 10, opset_import: ["": 23, "com.microsoft": 1]>
+        decoder (int64[batch, new] ids, int64[batch, total] attention_mask,
+            {cache.format("past")} past_k, {cache.format("past")} past_v)
+        => (float[{result}] y, {cache.format("total")} present_k, {cache.format("total")} present_v)
+        {{ {_START} {BODIES[kind]} }}"""
+    )
+    shapes = {"table": (50, 32), "position_table": (POSITIONS, 32)}
+    shapes |= dict.fromkeys(("wq", "wk", "wv"), (32, 32))
+    weights = {name: rng.normal(0, 0.4, shape).astype("f4") for name, shape in shapes.items()}
+    weights |= {"nought": np.float32(0), "lowest": np.finfo("f4").min}
+    numbers = {"zero": 0, "one": 1, "axis0": [0], "axis1": [1], "axis2": [2], "axes12": [1, 2]}
+    numbers |= {"minus_one": [-1], "depth": [16], "split": [0, 0, 2, 16]}
+    for name, x in (weights | numbers).items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(x), name))
+    return model
+
+
+class ByHand:
+    def __init__(self, model, batch):
+        options = ort.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 3, 1
+        self.session = ort.InferenceSession(model.SerializeToString(), options)
+        self.state = dict.fromkeys(STATE, np.zeros((batch, 2, 0, 16), np.float32))
+        self.rng = np.random.default_rng(1)
+
+    def inputs(self, count, hides=False):
+        batch, _, past, _ = self.state["past_k"].shape
+        mask = np.ones((batch, past + count), np.int64)
+        mask[-1, 1:2] = not hides
+        return {"ids": self.rng.integers(0, 50, (batch, count)), "attention_mask": mask}
+
+    def compare(self, program, count, hides=False):
+        inputs = self.inputs(count, hides)
+        wanted, *presents = self.session.run(None, inputs | self.state)
+        self.state = dict(zip(STATE, presents, strict=True))
+        results = program(inputs)
+        assert list(results) == ["y"]
+        np.testing.assert_allclose(results["y"], wanted, atol=5e-5)
+
+
+def started(kind="concat", batch=1, **options):
+    model = decoder(kind)
+    return jaxgraph.compile(jaxgraph.load(model), state=STATE, **options), ByHand(model, batch)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("kind", ["concat", "attention", "multi_head", "grouped"])
+def test_nothing_compiles_after_the_first_step(kind, batch):
+    program, by_hand = started(kind, batch)
+    by_hand.compare(program, 5, hides=kind != "grouped")
+    compiles = program.cache_info().misses
+    for _ in range(12):
+        by_hand.compare(program, 1, hides=kind != "grouped")
+    assert program.cache_info().misses == compiles
+    assert program.length == 17
+    for name, cache in program.read_state().items():
+        np.testing.assert_allclose(cache, by_hand.state[name], atol=1e-5)
+
+
+@needs_kernels
+@pytest.mark.parametrize("kind", ["concat", "attention", "grouped"])
+def test_what_was_forgotten_is_neither_read_nor_seen(kind):
+    program, by_hand = started(kind)
+    with mock.patch.object(match, "is_decoding", wraps=match.is_decoding) as is_decoding:
+        by_hand.compare(program, 10)
+    assert [bool(live_part(call.args[1])) for call in is_decoding.call_args_list] == [True, True]
+    junk = np.full((1, 2, 20, 16), np.nan, np.float32)
+    program.reset_state({k: np.concatenate([x, junk], 2) for k, x in by_hand.state.items()})
+    program.rewind(10)
+    by_hand.compare(program, 1)
+
+
+def test_a_full_cache_grows_and_a_fork_goes_its_own_way():
+    program, by_hand = started(max_length=8)
+    by_hand.compare(program, 6)
+    twin, sent, kept = program.fork(), pickle.loads(pickle.dumps(program)), by_hand.state
+    for _ in range(5):
+        by_hand.compare(program, 1)
+    for other in (twin, sent):
+        by_hand.state = kept
+        by_hand.compare(other, 1)
+    program.reset_state()
+    ByHand(decoder("concat"), 2).compare(program, 1)
+
+
+def test_a_call_that_fails_leaves_the_past_as_it_was():
+    program, by_hand = started()
+    by_hand.compare(program, 1)
+    for change, message in [
+        ({"ids": np.array([[50]])}, "out of range"),
+        ({"attention_mask": np.ones((1, 1), np.int64)}, "must span"),
+        ({"attention_mask": np.ones((1, 3), np.int64)}, None),
+    ]:
+        with pytest.raises(GraphError, match=message):
+            program(by_hand.inputs(1) | change)
+    for _ in range(POSITIONS - 1):
+        by_hand.compare(program, 1)
+    with pytest.raises(GraphError, match="more than 40 positions"):
+        program(by_hand.inputs(1))
+    assert program.length == POSITIONS
+
+
+def test_a_model_that_needs_the_true_length_still_runs():
+    program, by_hand = started("unknown")
+    with pytest.warns(UserWarning, match="ReduceMean"):
+        by_hand.compare(program, 3)
+    by_hand.compare(program, 1)
+
+
+def test_a_cache_cannot_grow_along_a_fixed_axis():
+    graph = jaxgraph.load(decoder("concat"), dims={"batch": 1, "new": 1, "past": 4, "total": 5})
+    with pytest.raises(GraphError, match="dynamic axes"):
+        jaxgraph.compile(graph, state=STATE)
