@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgraph.graph import DType, GraphError, Op, Order, Tensor
+from jaxgraph.graph import DType, GraphError, Op, Order, Tensor, dense_strides
 from jaxgraph.ops.attributes import Ints, resolve_axis
 from jaxgraph.ops.registry import ANY, op
 from jaxgraph.ops.sizes import wants_the_same
-from jaxgraph.ops.traits import Orders, Traits, no_arithmetic
+from jaxgraph.ops.traits import Orders, Traits, no_arithmetic, row_major
 
 MOVES = Traits("moves", cheap=True, flops=no_arithmetic, wants=wants_the_same, sign="kept")
 
@@ -23,12 +23,17 @@ def check_one_type(node: Op) -> None:
         raise GraphError("s64 cannot be converted to or from another type")
 
 
+def _like_the_largest_part(node: Op, result: Tensor, orders: Orders) -> Order:
+    return orders[max(node.inputs, key=lambda part: part.size).id]
+
+
 @op(
     "Concat",
     Traits(
         "local",
         roles=["term"],
         embeds=True,
+        order=_like_the_largest_part,
         batched=lambda node, position: True,
         flops=no_arithmetic,
     ),
@@ -46,7 +51,36 @@ def concat(*inputs: Array, axis: int, node: Op) -> Array:
     return jnp.concatenate(inputs, axis)
 
 
-@op("StaticReshape", MOVES, types={"x": ANY}, results=[ANY], widens=False)
+def _order_as_it_lies(node: Op, result: Tensor, orders: Orders) -> Order:
+    """That in which no element has to move, or else one that keeps the channels innermost."""
+    (source,), plain = node.inputs, row_major(node, result, orders)
+    strides = dense_strides(source.shape, orders[source.id])
+    if not source.size or strides == dense_strides(source.shape):
+        return plain
+
+    def offset(position: int) -> int:
+        """In memory, of the element that comes at this position in row-major order."""
+        index = zip(source.shape, dense_strides(source.shape), strides, strict=True)
+        return sum(position // step % size * stride for size, step, stride in index)
+
+    steps = dense_strides(result.shape)
+    seen = replace(result, strides=tuple(map(offset, steps)))
+    is_in_place = all(
+        size == 1 or offset(step * (size - 1)) == stride * (size - 1)
+        for size, step, stride in zip(
+            result.shape, steps, dense_strides(result.shape, seen.order), strict=True
+        )
+    )
+    return seen.order if is_in_place or offset(1) != 1 else plain
+
+
+@op(
+    "StaticReshape",
+    replace(MOVES, order=_order_as_it_lies),
+    types={"x": ANY},
+    results=[ANY],
+    widens=False,
+)
 def reshape(x: Array, *, shape: Ints, special_zero: bool, node: Op) -> Array:
     check_one_type(node)
     source = node.inputs[0]
