@@ -18,6 +18,7 @@ def compiled_bytes(executable: Executable) -> int:
     graph, partitions = executable.graph, executable.partitions
     analyses = [partition.plain().memory_analysis() for partition in partitions]
     scratch = max((each.temp_size_in_bytes for each in analyses if each), default=0)
+    scratch += max((partition.arena_bytes for partition in partitions), default=0)
     handed_over = _intermediates(graph) if len(partitions) > 1 else 0
     return _ports(graph) + scratch + handed_over + _padding(graph)
 

@@ -263,6 +263,19 @@ def test_a_workspace_changes_no_kernel_and_no_value(options, monkeypatch):
     assert_close(bound.outputs()["y"], expected, 1e-3)
 
 
+@needs_kernels
+def test_a_plain_call_keeps_tensors_between_kernels_in_an_arena():
+    b = Builder()
+    y = x = b.input("x", [3000, 1024])
+    for axis in (1, 0, 1):
+        y = b.op("SoftMax", y, axis=axis)
+    program = jaxgraph.compile(b.build(y))
+    inputs = {x.id: np.random.default_rng(0).standard_normal(x.shape, "f4")}
+    np.testing.assert_array_equal(program(inputs)[y.id], program.bind(inputs).outputs()[y.id])
+    (partition,) = program.executable().partitions
+    assert partition.plain().memory_analysis().temp_size_in_bytes < 1 << 20 < partition.arena_bytes
+
+
 def test_page_faults_that_one_contender_alone_pays_are_remarked_on():
     def touch_fresh_pages():
         with mmap.mmap(-1, 400 * mmap.PAGESIZE) as memory:

@@ -53,7 +53,9 @@ class Partition:
     addressed: frozenset[int] = frozenset()  # inputs that a plain call passes by their addresses
     recycled: bool = False  # whether a plain call passes buffers for the outputs
     on_compile: "Callable[[Partition], None] | None" = field(default=None, repr=False)
-    _forms: dict[tuple[bool, bool], jax.stages.Compiled] = field(default_factory=dict, repr=False)
+    _forms: dict[tuple[bool, bool, bool], jax.stages.Compiled] = field(
+        default_factory=dict, repr=False
+    )
     _bound: tuple[jax.stages.Compiled, tuple[int, ...]] | None = field(default=None, repr=False)
     _renamed: dict[str, str] = field(default_factory=dict, repr=False)  # the original's scopes
     _lock: threading.RLock = field(default_factory=threading.RLock, repr=False)
@@ -76,7 +78,11 @@ class Partition:
         )
 
     def traced(
-        self, reuse: bool = True, by_address: bool = False, spare_bytes: Sequence[int] = ()
+        self,
+        reuse: bool = True,
+        by_address: bool = False,
+        in_arena: bool = False,
+        spare_bytes: Sequence[int] = (),
     ) -> jax.stages.Traced:
         """With `reuse`, it takes a buffer for each output after the inputs, and overwrites it.
 
@@ -86,7 +92,7 @@ class Partition:
         def partition(*arrays: jax.Array) -> list[jax.Array]:
             given = zip(self.inputs, arrays, strict=False)
             values = {t.id: to_logical(array, self.orders[t.id]) for t, array in given}
-            trace(self.steps, values)
+            trace(self._steps_in_arena if in_arena else self.steps, values)
             results = [to_physical(values[t.id], self.orders[t.id]) for t in self.outputs]
             return results + self._unwritten(spare, after=results) if spare else results
 
@@ -108,7 +114,7 @@ class Partition:
     @property
     def compiled(self) -> jax.stages.Compiled:
         """The kernels that `bind` runs, with their intermediates in XLA's temporary memory."""
-        return self._form((True, False))
+        return self._form((True, False, False))
 
     @property
     def bound(self) -> jax.stages.Compiled:
@@ -126,14 +132,26 @@ class Partition:
                 is_free = backend_for(self.device).has_free_buffers
                 sizes = workspace.sizes_for(compiled) if is_free else ()
                 if sizes:
-                    compiled = self._compile(True, False, sizes)
+                    compiled = self._compile(True, False, False, sizes)
                     self.compile_ms += (time.perf_counter() - start) * 1e3
                 self._bound = compiled, sizes
             return self._bound
 
     def plain(self) -> jax.stages.Compiled:
         """The form that a plain call runs."""
-        return self._form((self.recycled, bool(self.addressed)))
+        return self._form((self.recycled, bool(self.addressed), bool(self.arena_bytes)))
+
+    @cached_property
+    def arena_bytes(self) -> int:
+        """Of the intermediates that a plain call keeps outside XLA's memory."""
+        return max(step.arena_bytes for step in self._steps_in_arena)
+
+    @cached_property
+    def _steps_in_arena(self) -> Sequence[Step]:
+        equations = filter(None, map(equation_of, self.ops))
+        if any(each.calls_python for each in equations):  # an exception would strand the arena
+            return self.steps
+        return backend_for(self.device).with_arena(self.steps, {t.id for t in self.outputs})
 
     def allocator(self) -> jax.stages.Compiled:
         """Gives fresh buffers for the outputs."""
@@ -149,7 +167,7 @@ class Partition:
         cache = partial(artefacts.object_code, self.disk)
         return backend_for(self.device).buffers(specs, cache, after)
 
-    def _form(self, key: tuple[bool, bool]) -> jax.stages.Compiled:
+    def _form(self, key: tuple[bool, bool, bool]) -> jax.stages.Compiled:
         if key not in self._forms:
             with self._lock:
                 if key not in self._forms:
@@ -178,19 +196,19 @@ class Partition:
         is_built_in = all(traits_of(op).built_in and not equation_of(op) for op in self.ops)
         return is_built_in and not self.has_extensions and self.device.platform == "cpu"
 
-    def _recipe(self, reuse: bool, by_address: bool) -> object:
+    def _recipe(self, reuse: bool, by_address: bool, in_arena: bool) -> object:
         steps = [(x.key, [t.id for t in (*x.inputs, *x.outputs)]) for x in self.steps]
         ports = [(t.id, t.type, self.orders[t.id]) for t in (*self.inputs, *self.outputs)]
-        passing = reuse, sorted(self.addressed) if by_address else None
+        passing = reuse, in_arena, sorted(self.addressed) if by_address else None
         return steps, ports, len(self.inputs), self.fpmath, passing
 
     def _compile(
-        self, reuse: bool, by_address: bool, spare_bytes: Sequence[int] = ()
+        self, reuse: bool, by_address: bool, in_arena: bool, spare_bytes: Sequence[int] = ()
     ) -> jax.stages.Compiled:
         @cache
         def lower() -> jax.stages.Lowered:
             with x64_if(needs_x64(self.ops)):
-                return self.traced(reuse, by_address, spare_bytes).lower()
+                return self.traced(reuse, by_address, in_arena, spare_bytes).lower()
 
         options = xla_options(self.device, self.deterministic)
         build = partial(
@@ -199,7 +217,9 @@ class Partition:
         # Equal text would not show which of several steps made an instruction.
         if len(self.steps) > 1:
             is_described = self._is_ours() and not spare_bytes  # whose kernel tracing must load
-            return build(partial(self._recipe, reuse, by_address) if is_described else None)
+            return build(
+                partial(self._recipe, reuse, by_address, in_arena) if is_described else None
+            )
         if not artefacts.is_self_contained(text := lower().as_text()):
             return build()
         key = self.device, re.sub(r"@jit_partition_\w+", "", text, count=1)

@@ -44,7 +44,7 @@ def with_arena(steps: Sequence[Step], kept: Collection[int]) -> Sequence[Step]:
         handles.append(Tensor(next(handle_ids), DType.u32, (2,)))
         outputs = (*(t for t in step.outputs if t.id not in offsets), handles[-1])
         lower = partial(step.lower.in_arena, places)
-        moved[step] = replace(step, inputs=inputs, outputs=outputs, lower=lower)
+        moved[step] = replace(step, inputs=inputs, outputs=outputs, lower=lower, arena_bytes=size)
     return [moved.get(step, step) for step in steps]
 
 
