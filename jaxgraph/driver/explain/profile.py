@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -50,6 +50,7 @@ def profile_kernels(
 ) -> Profile:
     """`run` is a `Bound` of `executable`. Profiled and plain runs take turns, as machines drift."""
     numbers = {(kernel.partition, kernel.name): kernel.number for kernel in fusion.kernels}
+    readers = _readers(fusion)
     turn = replace(budget, ms=budget.ms / MIN_ROUNDS / 2)
     most = max(1, _MAX_LAUNCHES_PER_ROUND // max(len(numbers), len(fusion.partitions), 1))
     whole_ms: list[float] = []
@@ -64,7 +65,7 @@ def profile_kernels(
             for partition, spans in enumerate(partitions):
                 # What runs inside a loop lies within the loop's own span.
                 own = [span for span in spans if (partition, span.name) in numbers]
-                for name, ns in share_time(own).items():
+                for name, ns in share_time(until_read(own, readers[partition])).items():
                     samples[-1][numbers[partition, name]] = ns / 1e6
     return Profile(
         whole_ms=statistics.median(whole_ms),
@@ -72,6 +73,26 @@ def profile_kernels(
         launches=statistics.median_high(launches),
         runs=len(samples),
     )
+
+
+def _readers(fusion: Fusion) -> list[dict[str, list[str]]]:
+    """For each partition, by a kernel's name, those that read its results."""
+    readers: list[dict[str, list[str]]] = [{} for _ in fusion.partitions]
+    for buffer in fusion.buffers:
+        writer, others = fusion.kernels[buffer.writer], (fusion.kernels[n] for n in buffer.readers)
+        names = readers[writer.partition].setdefault(writer.name, [])
+        names += [kernel.name for kernel in others if kernel.partition == writer.partition]
+    return readers
+
+
+def until_read(spans: Sequence[TraceSpan], readers: Mapping[str, list[str]]) -> list[TraceSpan]:
+    """XLA may run all that follows a threaded kernel before it records that kernel's end."""
+    starts = {span.name: span.start_ns for span in spans}
+
+    def end(span: TraceSpan) -> float:
+        return min([span.end_ns, *(starts[x] for x in readers.get(span.name, ()) if x in starts)])
+
+    return [replace(span, end_ns=max(end(span), span.start_ns)) for span in spans]
 
 
 def share_time(spans: Sequence[TraceSpan]) -> dict[str, float]:

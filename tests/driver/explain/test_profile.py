@@ -4,7 +4,7 @@ from explained import two_layers
 
 from jaxgraph import Builder, GraphError, load, sample_inputs
 from jaxgraph.compiler import Options
-from jaxgraph.driver.explain.profile import TraceSpan, profile_kernels, share_time
+from jaxgraph.driver.explain.profile import TraceSpan, profile_kernels, share_time, until_read
 from jaxgraph.driver.explain.reading import describe_fusion
 from jaxgraph.driver.explain.roofline import Roofline, product_type, standing
 from jaxgraph.driver.timing import Budget
@@ -75,3 +75,9 @@ def test_a_product_is_held_against_the_peak_of_its_own_type():
     for graph, expected in ((b.build(), "bf16"), (load("layers/linear_int8"), "int8")):
         fusion = describe_fusion(bound_of(graph).executable)
         assert product_type(fusion, max(fusion.kernels, key=lambda k: k.flops)) == expected
+
+
+def test_a_kernel_has_ended_when_its_reader_starts():
+    spans = [TraceSpan("late", 0, 100), TraceSpan("beside", 2, 10), TraceSpan("reader", 10, 90)]
+    shares = share_time(until_read(spans, {"late": ["reader", "unseen"]}))
+    assert shares == {"late": 6, "beside": 4, "reader": 80}
