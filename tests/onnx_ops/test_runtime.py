@@ -157,6 +157,21 @@ CASES = [
         "y h",
     ),
     (
+        'y, h, c = ms.DynamicQuantizeLSTM<hidden_size = 3, direction = "bidirectional">'
+        "(x, w, r, b, , , , , s, z, each, zeros)",
+        {"x": normal(4, 1, 5)},
+        {"w": codes(2, 5, 12), "r": codes(2, 3, 12), "b": normal(2, 24), "z": codes(2)}
+        | {"s": abs(normal(2)) / 200, "each": abs(normal(2, 12)) / 200}
+        | {"zeros": np.full((2, 12), 128, np.uint8)},
+        "y h c",
+    ),
+    (
+        "sums = ConvInteger(x, w, z, z) biased = Add(sums, b) y = Cast<to = 1>(biased)",
+        {"x": codes(1, 8, 9)},
+        {"w": codes(4, 8, 3), "z": np.uint8(99), "b": i32(1, -70000, 5, 0).reshape(4, 1)},
+        "y",
+    ),
+    (
         "y = NonMaxSuppression(b, s, most, iou, least)",
         {"b": normal(2, 40, 4), "s": normal(2, 3, 40)},
         {"most": [9], "iou": np.float32([0.1]), "least": np.float32([0.5])},

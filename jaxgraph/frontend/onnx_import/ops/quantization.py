@@ -4,11 +4,14 @@ A product is written as floats between Dequantize ops, which is the form that ou
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+import onnx_ir as ir
 from jax import Array
 
 from jaxgraph.frontend.jax_import.graph_ops import graph_op, named_constant
@@ -143,26 +146,37 @@ def dynamic_quantize_linear(x: Array) -> list[Array]:
     return [quantize_linear(x, Value.of(scale), Value.of(zero)), scale, zero]
 
 
-def _centred(node: Node, *operands: tuple[Array, Value | None, int]) -> list[Array]:
-    """Codes less their zero points. Sums of floats are exact only up to 2²⁴.
+def _integer_product(
+    node: Node,
+    multiply: Callable[[Array, Array], Array],
+    *operands: tuple[Array, Value | None, int],
+) -> Array:
+    """Of codes less their zero points. Sums of floats are exact only up to 2²⁴.
 
     So they are floats, which get our kernels, only where the result is cast to f32 anyway.
     """
+    a, b = (dequantized(q, _ONE, zero, axis) for q, zero, axis in operands)
     result = node.proto.outputs[0]
-    readers = [use.node for use in result.uses()]
+    if _is_only_cast(result):
+        return multiply(a, b)
+    sums = [use.node for use in result.uses()]  # with a bias, as ONNX Runtime's quantizer has it
+    are_cast = all(x.op_type == "Add" and _is_only_cast(x.outputs[0]) for x in sums)
+    if are_cast and not result.is_graph_output():
+        return multiply(a, b).astype(np.int32)
+    return multiply(a.astype(np.int32), b.astype(np.int32))
+
+
+def _is_only_cast(value: ir.Value) -> bool:
+    readers = [use.node for use in value.uses()]
     casts = [x.op_type == "Cast" and x.attributes["to"].value == 1 for x in readers]
-    floats = [dequantized(q, _ONE, zero, axis) for q, zero, axis in operands]
-    return (
-        floats if all(casts) and not result.is_graph_output() else [x.astype("i4") for x in floats]
-    )
+    return all(casts) and not value.is_graph_output()
 
 
 @op("MatMulInteger")
 def matmul_integer(
     a: Array, b: Array, a_zero: Value | None = None, b_zero: Value | None = None, *, node: Node
 ) -> Array:
-    a, b = _centred(node, (a, a_zero, -2), (b, b_zero, -1))
-    return product(a, b)
+    return _integer_product(node, product, (a, a_zero, -2), (b, b_zero, -1))
 
 
 @op("ConvInteger")
@@ -175,7 +189,9 @@ def conv_integer(
     node: Node,
     **attrs: Any,
 ) -> Array:
-    return conv(*_centred(node, (x, x_zero, 1), (weights, weights_zero, 0)), **attrs)
+    return _integer_product(
+        node, partial(conv, **attrs), (x, x_zero, 1), (weights, weights_zero, 0)
+    )
 
 
 @op("MatMulIntegerToFloat", domain=RUNTIME)

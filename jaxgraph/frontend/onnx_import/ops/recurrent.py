@@ -11,12 +11,14 @@ from jax import Array, lax
 from jaxgraph.frontend.onnx_import.ops import activations as named
 from jaxgraph.frontend.onnx_import.ops.indexing import reversed_within
 from jaxgraph.frontend.onnx_import.ops.products import product
-from jaxgraph.frontend.onnx_import.ops.registry import Node, chosen, op
+from jaxgraph.frontend.onnx_import.ops.quantization import dynamic_quantize_matmul
+from jaxgraph.frontend.onnx_import.ops.registry import RUNTIME, Node, chosen, op
 from jaxgraph.frontend.onnx_import.values import Value, lifted
 from jaxgraph.graph import GraphError
 
 Activation = Callable[[Array], Array]
 State = list[Array]
+Linear = Callable[[Array, Array | None], Array]  # one direction's product, with a bias
 # From a direction's number, its activations, one step's projected input and the state.
 Cell = Callable[[int, Sequence[Activation], Array, State], State]
 
@@ -55,7 +57,7 @@ def _recur(
     cell: Cell,
     usual: Sequence[str],
     x: Array,
-    weights: Array,
+    weights: Sequence[Linear],
     bias: Array | None,
     lengths: Value | None,
     initial: Sequence[Array | None],
@@ -83,7 +85,7 @@ def _recur(
     runs = []
     for n, backwards in enumerate(directions):
         step = partial(cell, n, functions[n * len(usual) : (n + 1) * len(usual)])
-        projected = product(x, weights[n], None if bias is None else bias[n], transpose_b=True)
+        projected = weights[n](x, None if bias is None else bias[n])
         state = [jnp.zeros((x.shape[1], size), x.dtype) if s is None else s[n] for s in initial]
         runs.append(_one_direction(step, projected, state, counts, backwards))
     y, *last = (jnp.stack(parts, -3) for parts in zip(*runs, strict=True))
@@ -118,6 +120,20 @@ def _one_direction(
     return [reversed_within(y, lengths, 1, 0) if backwards else y, *state]
 
 
+def _linears(weights: Array) -> list[Linear]:
+    def linear(matrix: Array) -> Linear:
+        return lambda x, bias: product(x, matrix, bias, transpose_b=True)
+
+    return list(map(linear, weights))
+
+
+def _quantized_linears(codes: Array, scales: Value, zeros: Value) -> list[Linear]:
+    def linear(matrix: Array, scale: Value, zero: Value) -> Linear:
+        return lambda x, bias: dynamic_quantize_matmul(x, matrix, scale, zero, bias)
+
+    return list(map(linear, codes, map(Value.of, scales.array), map(Value.of, zeros.array)))
+
+
 def _both_biases(bias: Array | None) -> Array | None:
     return None if bias is None else jnp.add(*jnp.split(bias, 2, -1))
 
@@ -140,7 +156,7 @@ def rnn(
     def cell(n: int, f: Sequence[Activation], row: Array, state: State) -> State:
         return [f[0](_clipped(row + product(state[0], matrices[n], transpose_b=True), clip))]
 
-    operands = x, weights, _both_biases(bias), lengths, [hidden], size
+    operands = x, _linears(weights), _both_biases(bias), lengths, [hidden], size
     return _recur(cell, ["tanh"], *operands, node=node, **attrs)
 
 
@@ -172,7 +188,7 @@ def gru(
         fresh += reset * recurrent(h, 1) if linear_before_reset else recurrent(reset * h, 1)
         return [(1 - update) * f[1](_clipped(fresh, clip)) + update * h]
 
-    operands = x, weights, bias[:, : 3 * size], lengths, [hidden], size
+    operands = x, _linears(weights), bias[:, : 3 * size], lengths, [hidden], size
     return _recur(cell, ["sigmoid", "tanh"], *operands, node=node, **attrs)
 
 
@@ -187,23 +203,64 @@ def lstm(
     memory: Array | None = None,
     peepholes: Array | None = None,
     *,
+    node: Node,
+    **attrs: Any,
+) -> list[Array]:
+    products = _linears(weights), _linears(recurrence)
+    operands = bias, lengths, [hidden, memory], peepholes
+    return _lstm(x, *products, *operands, recurrence.shape[-1], node=node, **attrs)
+
+
+@op("DynamicQuantizeLSTM", domain=RUNTIME)
+def dynamic_quantize_lstm(
+    x: Array,
+    weights: Array,
+    recurrence: Array,
+    bias: Array | None,
+    lengths: Value | None,
+    hidden: Array | None,
+    memory: Array | None,
+    peepholes: Array | None,
+    weights_scale: Value,
+    weights_zero: Value,
+    recurrence_scale: Value,
+    recurrence_zero: Value,
+    *,
+    node: Node,
+    **attrs: Any,
+) -> list[Array]:
+    """Its matrices are transposed. The input is quantised as a whole, and each step's state."""
+    first = _quantized_linears(weights, weights_scale, weights_zero)
+    again = _quantized_linears(recurrence, recurrence_scale, recurrence_zero)
+    operands = bias, lengths, [hidden, memory], peepholes
+    return _lstm(x, first, again, *operands, recurrence.shape[1], node=node, **attrs)
+
+
+def _lstm(
+    x: Array,
+    weights: Sequence[Linear],
+    recurrence: Sequence[Linear],
+    bias: Array | None,
+    lengths: Value | None,
+    initial: Sequence[Array | None],
+    peepholes: Array | None,
+    size: int,
+    *,
     clip: float | None = None,
     input_forget: int = 0,
     node: Node,
     **attrs: Any,
 ) -> list[Array]:
-    matrices, size = list(recurrence), recurrence.shape[-1]
-
     def cell(n: int, f: Sequence[Activation], row: Array, state: State) -> State:
         def gate(part: int, c: Array) -> Array:
             peek = 0 if peepholes is None else peepholes[n, part * size : (part + 1) * size] * c
             return f[0](_clipped(sums[part] if peepholes is None else sums[part] + peek, clip))
 
         h, c = state
-        sums = jnp.split(row + product(h, matrices[n], transpose_b=True), 4, -1)
+        sums = jnp.split(row + recurrence[n](h, None), 4, -1)
         admit = gate(0, c)
         c = (1 - admit if input_forget else gate(2, c)) * c + admit * f[1](_clipped(sums[3], clip))
         return [gate(1, c) * f[2](c), c]
 
-    operands = x, weights, _both_biases(bias), lengths, [hidden, memory], size
+    operands = x, weights, _both_biases(bias), lengths, initial, size
     return _recur(cell, ["sigmoid", "tanh", "tanh"], *operands, node=node, **attrs)
