@@ -54,5 +54,5 @@ def _is_traced(value: Value | None) -> bool:
 def _take_over(scope: Scope, results: list[ir.Value]) -> None:
     """A result that an earlier probe kept is read from there, which leaves its nodes unread."""
     for result in results:
-        if result.name in scope.trace.kept and (value := scope.values[result]):
+        if result.name and result.name in scope.trace.kept and (value := scope.values[result]):
             value.tracer = scope.trace.kept[result.name]

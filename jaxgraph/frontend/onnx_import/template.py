@@ -40,7 +40,7 @@ def model_graph(model: ir.Model, source: str = "", dims: Mapping[str, int] | Non
 
 
 def _add_seed(model: ir.Model) -> None:
-    bodies = (model.graph, *model.functions.values())
+    bodies = [model.graph, *(function.graph for function in model.functions.values())]
     if any(draws_anew(node) for body in bodies for node in body.all_nodes()):
         zeros = ir.Tensor(np.zeros(2, np.uint32), name=SEED)
         model.graph.register_initializer(ir.val(SEED, zeros.dtype, zeros.shape, const_value=zeros))

@@ -94,7 +94,8 @@ def to_graph(
         jax.numpy_dtype_promotion("standard"),
     ):
         closed = jax.make_jaxpr(function)(specs, kept_specs)
-        body = import_jaxpr(closed, [x.name or "" for x in (*ports, *kept)], scopes_alone=True)
+        arguments = [x.name or "" for x in ports] + [t.name for t in kept]
+        body = import_jaxpr(closed, arguments, scopes_alone=True)
     if not body.results:
         raise GraphError("the model has no outputs")
     if not questions and len(declared) == len(names):

@@ -206,9 +206,9 @@ def lstm(
     node: Node,
     **attrs: Any,
 ) -> list[Array]:
-    products = _linears(weights), _linears(recurrence)
+    first, again = _linears(weights), _linears(recurrence)
     operands = bias, lengths, [hidden, memory], peepholes
-    return _lstm(x, *products, *operands, recurrence.shape[-1], node=node, **attrs)
+    return _lstm(x, first, again, *operands, recurrence.shape[-1], node=node, **attrs)
 
 
 @op("DynamicQuantizeLSTM", domain=RUNTIME)
