@@ -1,5 +1,7 @@
 """ONNX Runtime's own ops, and forms that onnx's node tests leave out, against ONNX Runtime."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -203,3 +205,39 @@ def test_old_opsets_keep_their_meaning():
         w = Slice<starts = [1], ends = [-1], axes = [2]>(x) t, i = TopK<k = 2>(x)"""
     weights = {"s": np.array([1, 1, 2, 1.5], np.float32)}
     assert_as_runtime(text, IMAGE, weights, "y z c p u w t i", opset=9)
+
+
+OPERATORS = [
+    "QLinearAdd(x, s, z, row, t, lowest, u, z)",
+    "QLinearMul(x, s, z, row, s, z, u, z)",
+    "QLinearWhere(picks, x, s, z, row, t, z, u, z)",
+    "QLinearSigmoid(x, s, z, fine, lowest)",
+    "QLinearLeakyRelu<alpha = 0.3>(x, s, z, t, z)",
+    "QLinearSoftmax<axis = 2, opset = 11>(x, s, z, fine, lowest)",
+    "QLinearSoftmax<axis = 1, opset = 13>(x, s, z, fine, lowest)",
+    "QLinearAveragePool<kernel_shape = [2, 3], channels_last = 1>(x, s, z, t, z)",
+    "QLinearGlobalAveragePool(x, s, z, fine, z)",
+    "QLinearConcat<axis = 1>(t, z, x, s, z, x, u, z)",
+    "QGemm<alpha = 0.5, transB = 1>(a, s, z, w, scales, zeros, bias, u, z)",
+    "QGemm<transA = 1>(a, s, z, w, fine, none, bias)",
+]
+
+
+@pytest.mark.parametrize("node", OPERATORS)
+def test_ops_from_codes_to_codes(node):
+    dtype, middle = (np.uint8, 128) if OPERATORS.index(node) % 2 else (np.int8, 0)
+    feed = {"x": codes(2, 4, 5, 6).view(dtype), "a": codes(8, 8).view(dtype)}
+    scales = {"s": 0.021, "t": 0.033, "u": 0.057, "fine": 1 / 256}
+    weights = {name: np.float32(x) for name, x in scales.items()}
+    weights |= {"z": dtype(middle + 5), "lowest": dtype(middle - 128), "row": codes(6).view(dtype)}
+    weights |= {"w": codes(8, 8).view(np.int8) // 2, "none": np.int8(0), "picks": normal(5, 6) > 0}
+    weights |= {"scales": abs(normal(8)) / 99, "zeros": np.zeros(8, np.int8)}
+    weights |= {"bias": np.int32(normal(8) * 3000)}
+    feed = {name: x for name, x in feed.items() if f"{name}, s" in node}
+    weights = {name: x for name, x in weights.items() if name in re.findall(r"\w+", node)}
+    model = model_of(f"y = com.microsoft.{node}", feed, weights, opset=21)
+    (wanted,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    (got,) = results(model, feed)
+    assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+    errors = abs(got.astype("f8") - wanted)
+    assert errors.max() <= 1 and errors.mean() < 0.02

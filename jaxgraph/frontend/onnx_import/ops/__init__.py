@@ -11,6 +11,7 @@ from jaxgraph.frontend.onnx_import.ops import (  # noqa: F401
     norms,
     products,
     quantization,
+    quantized_operators,
     recurrent,
     reductions,
     resize,

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxgraph.frontend.jax_import.graph_ops import graph_op
 from jaxgraph.frontend.onnx_import.ops.reductions import position_of_extreme
 from jaxgraph.frontend.onnx_import.ops.registry import Ints, Node, chosen, has_kinds, ints, op
-from jaxgraph.frontend.onnx_import.values import Known, Value, lifted
+from jaxgraph.frontend.onnx_import.values import Known, Value, dtype_of, lifted
 from jaxgraph.graph import GraphError, Shape
 from jaxgraph.ops.windows import Window
 
@@ -140,17 +140,20 @@ def max_pool(
 ) -> list[Array]:
     window = _rounded_up(window_of(x.shape[2:], **attrs), x.shape[2:], ceil_mode)
     wide = x.astype(np.float32) if x.dtype.itemsize == 1 else x
+    if is_codes := x.dtype in (np.uint8, np.int8):  # in this form, kernels pass on the bytes
+        wide = graph_op("Dequantize", x, scales=[1.0])
     if has_kinds(wide) and x.ndim <= 5:
         options = {"kernel": window.kernel, "dilations": window.dilations, **_attrs(window)}
         y = graph_op("MaxPool", wide, keep_minus_inf=True, **options)
     else:
         y = _taps(wide, window, -np.inf).max(-1)
+    y = graph_op("Quantize", y, dtype=dtype_of(x), scales=[1.0]) if is_codes else y.astype(x.dtype)
     if not node.wants(1):
-        return [y.astype(x.dtype)]
+        return [y]
     first = position_of_extreme(_taps(wide, window, -np.inf), x.ndim)
     places = _taps(_flat_positions(x.shape, storage_order), window, -1)
     index = jnp.take_along_axis(places, first[..., None], -1, mode="clip")[..., 0]
-    return [y.astype(x.dtype), index.astype(np.int64)]
+    return [y, index.astype(np.int64)]
 
 
 @op("MaxUnpool")

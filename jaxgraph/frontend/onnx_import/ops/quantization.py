@@ -231,6 +231,13 @@ def qlinear_matmul(
     return quantize_linear(y, scale, zero, axis=-2, precision=1)
 
 
+def dequantized_bias(bias: Array, x_scale: Value, weights_scale: Value) -> Array:
+    """Its int32 codes count in the steps of the sums, with the channels along its last axis."""
+    scale = Value.of(x_scale.array.ravel() * weights_scale.array.ravel())
+    bias = jnp.broadcast_to(bias, jnp.broadcast_shapes(bias.shape, scale.shape))
+    return dequantized(bias, scale, None, -1)
+
+
 @op("QLinearConv")
 def qlinear_conv(
     x: Array,
@@ -245,7 +252,7 @@ def qlinear_conv(
     **attrs: Any,
 ) -> Array:
     if bias is not None:
-        bias = bias.astype(np.float32) * (x_scale.traced.ravel() * weights_scale.traced.ravel())
+        bias = dequantized_bias(bias, x_scale, weights_scale)
     filters = dequantized(weights, weights_scale, weights_zero, 0)
     y = conv(dequantized(x, x_scale, x_zero, 1), filters, bias, **attrs)
     return quantize_linear(y, scale, zero)
