@@ -45,7 +45,7 @@ def test_pointwise_convolution(rng):
 
 @seeded(8)
 def test_strassen_on_any_shape(rng):
-    b, flipped = Builder(), rng.random() < 0.3
+    b, flipped = Builder(rng.choice(["f32", "f32", "bf16", "f16"])), rng.random() < 0.3
     m, k, n = ragged(rng, 16, 150), 2 * ragged(rng, 10, 1500), ragged(rng, 70, 400)
     batch, is_gated = [rng.randint(1, 2)] * rng.randrange(2), rng.random() < 0.4
     x = b.input("x", [*batch, k, m] if flipped else [*batch, m, k])

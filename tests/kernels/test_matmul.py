@@ -92,6 +92,18 @@ def test_depth_past_the_cache(rng):
     assert_direct(b.build(epilogue(b, rng, y)), "matmul")
 
 
+@seeded(4, "zen3", "avx512")
+def test_bf16_weights_are_widened_a_block_at_a_time(rng):
+    b, (m, n) = Builder("bf16"), (rng.randint(32, 50), ragged(rng, 150, 200))
+    if rng.random() < 0.5:
+        k = rng.randint(2000, 5000)
+        assert_direct(b.build(b.input("x", [m, k]) @ b.constant("w", [k, n])), "matmul")
+        return
+    channels = rng.randint(250, 400)
+    x, w = b.input("x", [1, 8, 9, channels]), b.constant("w", [3, 3, channels, n])
+    assert_kernel(b.build(b.op("Convolution", x, w)), "conv", winograd=False)
+
+
 @seeded(10)
 def test_int8_with_zero_points(rng):
     b, (m, k, n) = Builder(), sizes(rng)

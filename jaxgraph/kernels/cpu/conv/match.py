@@ -25,7 +25,7 @@ from jaxgraph.kernels.cpu.gemm.nest import multiply
 from jaxgraph.kernels.cpu.gemm.paired import paired_method
 from jaxgraph.kernels.cpu.gemm.panels import Panels
 from jaxgraph.kernels.cpu.gemm.product import float_microkernel
-from jaxgraph.kernels.cpu.gemm.rhs import Packed, matrix_rhs
+from jaxgraph.kernels.cpu.gemm.rhs import matrix_rhs, packed_rhs
 from jaxgraph.kernels.cpu.gemm.strassen import strassen_method
 from jaxgraph.kernels.cpu.image import TRANSPOSED_KINDS, Image, sliced
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
@@ -215,7 +215,7 @@ def _write_on_band(
     scope: CpuScope, op: Op, image: Image, panels: Panels, k: KernelBuilder, epilogue: Epilogue
 ) -> Sequence[Step]:
     band = _band(scope, image, panels)
-    rhs = Packed(scope, op, panels, band.runs)
+    rhs = packed_rhs(scope, op, panels, band.runs, image.rows)
     multiply(k, band, rhs, epilogue)
     return rhs.packing
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from jaxgraph.graph import DType, Op, Tensor
@@ -31,6 +31,7 @@ class Panels:
     microkernel: MicroKernel
     tile: TileShape
     lanes: int
+    is_widened: bool = field(default=False, kw_only=True)  # to f32, if its operands are narrower
 
     @classmethod
     def for_rows(
@@ -83,7 +84,7 @@ class Panels:
         """Weights that are multiplied in f32 stay narrow until they are loaded."""
         exact = {operand.exact_type for operand in self.operands}
         narrow = self.microkernel.is_f32 and exact in ({DType.f16}, {DType.bf16})
-        return exact.pop() if narrow else self.microkernel.word
+        return exact.pop() if narrow and not self.is_widened else self.microkernel.word
 
     @property
     def lies_along_depth(self) -> bool:

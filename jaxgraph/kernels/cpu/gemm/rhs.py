@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
-from jaxgraph.graph import Op
+from jaxgraph.graph import DType, Op
 from jaxgraph.kernels.candidate import Declined
 from jaxgraph.kernels.cpu.gemm.in_place import add_across, add_along
 from jaxgraph.kernels.cpu.gemm.lhs import Runs
@@ -80,7 +80,11 @@ class Packed:
         self.panels, self._runs = panels, runs
         step, self._tensor = panels.pack(scope, anchor)
         self.packing: Sequence[Step] = [step]
-        self._block_runs, self._kc = choose_kc(scope.target, panels, runs, kc_multiple)
+        self._cut(scope.target, panels, kc_multiple)
+
+    def _cut(self, target: Target, panels: Panels, kc_multiple: int) -> None:
+        runs = self._runs
+        self._block_runs, self._kc = choose_kc(target, panels, runs, kc_multiple)
         self.block_terms = self._block_runs * self._kc
         self.blocks = ceil_div(runs.count, self._block_runs) * ceil_div(runs.steps, self._kc)
 
@@ -114,6 +118,43 @@ class Packed:
             start = runs.offset(first_run + run) + first_step
             ahead = shared.after(run * runs.steps) if streams else None
             add(steps, [row + start for row in rows], block + run * (runs.steps * nr), ahead)
+
+
+class Widened(Packed):
+    """bf16 weights that many rows multiply in f32. A block is widened once for all of them."""
+
+    def __init__(self, scope: CpuScope, anchor: Op, panels: Panels, runs: Runs) -> None:
+        super().__init__(scope, anchor, panels, runs)
+        self._cut(scope.target, replace(panels, is_widened=True), _KC_MULTIPLE)
+
+    def prepare(self, k: KernelBuilder, batch: Index, panel: Index, block: Index) -> Accumulate:
+        nr, steps = self.panels.nr, self._block_runs * min(self._kc, self._runs.steps)
+        wide, narrow = (
+            k.scratch(DType.f32, steps * nr),
+            self.panel(k, batch, panel) + block * steps * nr,
+        )
+        for step in k.range(extent(k, block * steps, steps, self.panels.steps)):
+            for j in range(0, nr, k.lanes):
+                (wide + (step * nr + j)).store((narrow + (step * nr + j)).load())
+
+        def accumulate(tile: Tile, rows: Sequence[Pointer], at: Position) -> None:
+            def add(
+                count: Index, starts: Sequence[Pointer], weights: Pointer, ahead: Prefetch | None
+            ) -> None:
+                tile.accumulate(count, starts, wide + (weights.offset - narrow.offset), ahead)
+
+            self.each_run(k, add, rows, at)
+
+        return accumulate
+
+
+def packed_rhs(scope: CpuScope, anchor: Op, panels: Panels, runs: Runs, rows: int) -> Packed:
+    if panels.dtype is not DType.bf16 or rows < scope.costs.widening_rows:
+        return Packed(scope, anchor, panels, runs)
+    wide = replace(panels, is_widened=True)
+    if wide.nbytes <= scope.target.budgets.resident:
+        return Packed(scope, anchor, wide, runs)
+    return Widened(scope, anchor, panels, runs)
 
 
 class Streamed:
@@ -235,7 +276,7 @@ def matrix_rhs(scope: CpuScope, anchor: Op, panels: Panels, rows: int) -> Rhs:
         with suppress(Declined):
             return Streamed(scope, anchor, panels)
     if is_constant or panels.microkernel.is_integer or rows > scope.costs.many_rows:
-        return Packed(scope, anchor, panels, Runs(panels.steps))
+        return packed_rhs(scope, anchor, panels, Runs(panels.steps), rows)
     # A narrower tile that holds all rows is worth it where the operand comes from memory.
     shapes, operands = panels.microkernel.shapes, len(panels.operands)
     tall = [shape for shape in shapes if shape.mr == rows and shape.vectors % operands == 0]

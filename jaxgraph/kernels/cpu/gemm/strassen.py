@@ -217,7 +217,12 @@ class _StrassenWriter:
         formed, forming = (self.right_sums + (product + n) % 2 * size for n in range(2))
         plain = corner + k.select(product.equals(0), _B00, _B11) * quarter
         is_plain = product.equals(0) | product.equals(PRODUCTS - 1)
-        right = Pointer(k.select(is_plain, plain.address(), formed.address()), DType.f32)
+        if panels.dtype is DType.f32:
+            right = Pointer(k.select(is_plain, plain.address(), formed.address()), DType.f32)
+        else:  # narrower weights are widened as they are added, or else here
+            right = formed
+            for at in k.range(0, k.select(is_plain, steps * nr, 0), k.lanes):
+                (formed + at).store((plain + at).load())
 
         recipe = k.buffer(Table(DType.s32, _RIGHT_SUMS.tobytes()))
         recipe += 3 * k.min(product, len(_RIGHT_SUMS) - 1)
@@ -243,7 +248,9 @@ class _StrassenWriter:
             with k.when(block > 0):
                 tile.load(place, nr)
             rows = [sums + row * plan.kc for row in strip.numbers]
-            weights = Prefetch.shared(following, plan.kc, 4 * nr, number, plan.strips)
+            weights = Prefetch.shared(
+                following, plan.kc, nr * panels.dtype.bits // 8, number, plan.strips
+            )
             later_rows = (rows[0] + _STRIPS_AHEAD * mr * plan.kc).view(DType.u8)
             tile.accumulate(steps, rows, right, Prefetch(later_rows, 4 * mr, weights))
             tile.store(place, nr)

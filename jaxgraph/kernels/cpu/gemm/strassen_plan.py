@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from jaxgraph.graph import DType
 from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.gemm.lhs import Matrix
 from jaxgraph.kernels.cpu.gemm.panels import Panels
@@ -67,9 +66,9 @@ class StrassenPlan:
 
 
 def plan_strassen(scope: CpuScope, left: Expr, panels: Panels) -> StrassenPlan | None:
-    """For constant weights in f32, where the CPU and the options allow it."""
+    """For constant weights that are multiplied in f32, where the CPU and the options allow it."""
     target, (_, rows, depth) = scope.target, left.shape
-    if not (scope.winograd and scope.costs.strassen_margin and panels.dtype is DType.f32):
+    if not (scope.winograd and scope.costs.strassen_margin and panels.microkernel.is_f32):
         return None
     would_drift = run_length(depth) < run_length(1)  # no sum here carries its rounding error
     if depth % 2 or would_drift or not all(map(scope.is_constant, panels.operands)):

@@ -52,6 +52,7 @@ class Costs:
     streamed_mc: tuple[int, int]  # the fewest and most against larger ones
     variable_kc: tuple[int, int]  # the fewest and most steps in a block of weights that change
     few_rows: int  # up to here, reading weights costs more than unpacking them for each tile
+    widening_rows: int  # from here, bf16 weights are widened ahead of the tiles, not in each
     chain_rows: int  # from here, bytes repay the measuring that lets them add up in 16 bits
     many_rows: int  # past this, several blocks of rows would each pack the same weights
     split_k_depth: int  # that repays a second kernel
@@ -127,6 +128,7 @@ ZEN5 = Costs(
     streamed_mc=(128, 200),
     variable_kc=(32, 256),
     few_rows=8,
+    widening_rows=32,
     chain_rows=3,
     many_rows=400,
     split_k_depth=8192,
