@@ -143,11 +143,7 @@ def _compile_for(real, emulated, options):
 
 @functools.lru_cache(16)
 def _object_code(code):
-    """With the numbers that loading it would fill in."""
-    numbers = "".join(f"\\{byte:02x}" for byte in code._data)
-    room = f"@{jit.DATA} = global [{len(code._data)} x i8] "
-    text = code.text.replace(f"{room}zeroinitializer", f'{room}c"{numbers}"')
-    return jit.object_code(text, code.target)
+    return jit.object_code(code.text, code.target)
 
 
 def _run_under_qemu(plan, inputs):
