@@ -199,6 +199,8 @@ class Graph:
     axes: Mapping[int, Axes] = field(default_factory=dict, compare=False)  # of imported inputs
     template: Template | None = None  # with one, there are ports and weights, but no ops yet
     asked: tuple[str, ...] = field(default=(), compare=False)  # see `Template.trace`
+    # Whether it is one trace of a model that will be called at other sizes too.
+    is_open: bool = field(default=False, compare=False)
 
     def __repr__(self) -> str:
         lines = [f"Graph {self.source}".strip() + self.signature]

@@ -42,5 +42,8 @@ class Backend(Protocol):
     def compiling_ahead(self, cache: CodeCache) -> AbstractContextManager[None]:
         """Meanwhile, its own kernels compile on other threads as soon as they are written."""
 
+    def loading_later(self, cache: CodeCache) -> AbstractContextManager[None]:
+        """Meanwhile, tracing a kernel does not wait for its code. The caller must `load` it."""
+
     def poisoning(self) -> AbstractContextManager[None]:
         """Meanwhile, its own kernels spoil their results' memory before they start."""

@@ -116,6 +116,7 @@ class _WatchedGraph:
         self.producers, self.consumers = _Table(notes, "producers"), _Consumers(notes)
         # An op that is found by its position alone has no counterpart, and so cannot be covered.
         self.ops, self.tensors, self.fpmath = graph.ops, graph.tensors, graph.fpmath
+        self.is_open = graph.is_open
 
     def __getattr__(self, name: str) -> Any:
         self._notes.is_complete = False

@@ -79,3 +79,21 @@ def test_only_small_weights_are_packed_by_unoptimised_code():
     plan = plan_of(b.build())
     assert [step.code.text.startswith(UNOPTIMISED) for step in plan.folded] == [True, False]
     assert not any(step.code.text.startswith(UNOPTIMISED) for step in plan.steps)
+
+
+@seeded(5)
+def test_an_open_graph_has_the_same_code_for_other_numbers_of_rows(rng):
+    width, hidden = ragged(rng, 24, 100), ragged(rng, 40, 300)
+
+    def layer(rows):
+        b = Builder()
+        x = b.op("RMSNorm", b.input("x", [rows, width]))
+        b.op("Tanh", x @ b.constant("w", [width, hidden]))
+        return dataclasses.replace(b.build(), is_open=True)
+
+    assert_kernel(layer(ragged(rng, 45, 300)), "matmul", winograd=False)
+    plans = [plan_of(layer(rows), winograd=False) for rows in (1003, 1130)]
+    one, other = ([step.code for step in plan.steps] for plan in plans)
+    assert [code.text for code in one] == [code.text for code in other]
+    assert len(one) == 2 and set(one).isdisjoint(other)
+    assert plans[0].folded[0].key == plans[1].folded[0].key

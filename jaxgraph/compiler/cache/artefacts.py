@@ -26,7 +26,13 @@ def selection(disk: DiskCache, backend: Backend, problem: Problem) -> Selection:
         facts = [(i, i in problem.constants, i in problem.barriers) for i in graph.tensors]
         offered = [op.id for op in problem.ops], sorted(problem.on_constants)
         shape = (graph.ops, graph.outputs, graph.fpmath, facts, problem.orders, offered)
-        setting = problem.is_divided, problem.donors, problem.folds_once, problem.timer is None
+        setting = (
+            problem.is_divided,
+            problem.donors,
+            problem.folds_once,
+            graph.is_open,
+            problem.timer is None,
+        )
         return source_digest(), backend.identity, shape, setting
 
     if backend.identity is None:

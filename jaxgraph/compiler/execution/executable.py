@@ -3,7 +3,7 @@
 import copy
 import time
 from collections import deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ from jaxgraph.compiler.planning.extensions import optimized
 from jaxgraph.compiler.planning.plan import make_plan
 from jaxgraph.graph import DType, Graph, Tensor
 from jaxgraph.kernels.backends import backend_for
-from jaxgraph.kernels.step import generated_code
+from jaxgraph.kernels.step import GeneratedCode, generated_code
 from jaxgraph.ops import storage
 from jaxgraph.ops.opaque import needs_x64, x64_if
 
@@ -63,12 +63,15 @@ class Executable:
         self._output_ids = [t.id for t in results]
         self._wide = [t for t in results if t.dtype == DType.s64]
         graph, self._checked = ranges.exposed(graph)
-        cache = partial(artefacts.object_code, disk)
-        with backend_for(self.device).compiling_ahead(cache):
+        self._code_cache = partial(artefacts.object_code, disk)
+        with backend_for(self.device).compiling_ahead(self._code_cache):
             self.plan = make_plan(graph, constants.given, options, declared, donors)
             self.partitions = make_partitions(self.plan, options)
-            codes = generated_code([*self.plan.folded, *self.plan.steps])
-            shared_ms = sum(code.compile_ms for code in codes if not code.load(cache))
+        # `prepare` loads these, so that XLA compiles meanwhile. That would blur a listener's times.
+        self._unloaded = set() if events.listeners else generated_code(self.plan.steps)
+        shared_ms = self._load(
+            generated_code([*self.plan.folded, *self.plan.steps]) - self._unloaded
+        )
         self._take(constants, disk)
         self._folds: Folds = {}  # for `with_constants`
         self.transfers = find_transfers(self.partitions)
@@ -79,10 +82,17 @@ class Executable:
         in_one = len(self.partitions) == 1 and self.partitions[0].outputs == graph.outputs
         special = self.placed or self._wide or self._staged_ids or self._recyclers or self._checked
         self._is_simple = in_one and not (special or self.needs_x64 or self._state)
-        planning_ms = (time.perf_counter() - start) * 1e3 + shared_ms
+        self._charge((time.perf_counter() - start) * 1e3 + shared_ms)
         for partition in self.partitions:
-            partition.planning_ms = planning_ms * len(partition.steps) / len(self.plan.steps)
             partition.on_compile = events.emit_compile
+
+    def _load(self, codes: Iterable[GeneratedCode]) -> float:
+        """Gives the milliseconds that those took to compile which others had loaded already."""
+        return sum(code.compile_ms for code in codes if not code.load(self._code_cache))
+
+    def _charge(self, planning_ms: float) -> None:
+        for partition in self.partitions:
+            partition.planning_ms += planning_ms * len(partition.steps) / len(self.plan.steps)
 
     @property
     def compile_ms(self) -> float:
@@ -108,6 +118,17 @@ class Executable:
 
     def prepare(self, bound: bool) -> None:
         """Have XLA compile all that `Bound`, or else `run`, will need."""
+        if not (codes := self._unloaded):
+            self._compile(bound)
+            return
+        with backend_for(self.device).loading_later(self._code_cache):
+            self._compile(bound)
+        start = time.perf_counter()
+        shared_ms = self._load(codes)
+        self._unloaded = set()
+        self._charge((time.perf_counter() - start) * 1e3 + shared_ms)
+
+    def _compile(self, bound: bool) -> None:
         if bound:
             for partition in self.partitions:
                 _ = partition.bound

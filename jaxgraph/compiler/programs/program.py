@@ -328,6 +328,7 @@ class Program:
         if not self.graph.template:
             return self._graph_at(shapes), self._constants
         graph = trace_at(self.graph, self._with_constants(shapes), findings.known, findings.kept)
+        graph = replace(graph, is_open=not all(t.known for t in self.inputs))
         return graph, self._constants.for_trace(graph, {*shapes, *findings.inputs_of(graph)})
 
     def _with_constants(self, shapes: Mapping[int, Shape]) -> dict[int, Shape]:

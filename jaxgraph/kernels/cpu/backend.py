@@ -12,7 +12,12 @@ import jax.numpy as jnp
 from jaxgraph.graph import Op
 from jaxgraph.kernels.candidate import Candidate, Loser
 from jaxgraph.kernels.cpu.runtime.arena import with_arena
-from jaxgraph.kernels.cpu.runtime.code import compiling_ahead, ffi_is_known, poisoning
+from jaxgraph.kernels.cpu.runtime.code import (
+    compiling_ahead,
+    ffi_is_known,
+    loading_later,
+    poisoning,
+)
 from jaxgraph.kernels.cpu.runtime.in_place import after_their_readers
 from jaxgraph.kernels.cpu.runtime.unwritten import unwritten
 from jaxgraph.kernels.cpu.target.description import Target
@@ -61,6 +66,9 @@ class CpuBackend:
 
     def compiling_ahead(self, cache: CodeCache) -> AbstractContextManager[None]:
         return compiling_ahead(self._target.threads, cache) if self._target else nullcontext()
+
+    def loading_later(self, cache: CodeCache) -> AbstractContextManager[None]:
+        return loading_later(self._target, cache) if self._target else nullcontext()
 
     def poisoning(self) -> AbstractContextManager[None]:
         return poisoning()

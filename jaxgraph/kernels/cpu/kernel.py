@@ -17,8 +17,9 @@ from jaxgraph.kernels.cpu.runtime.calls import KernelCall
 from jaxgraph.kernels.cpu.runtime.code import Code
 from jaxgraph.kernels.cpu.runtime.jit import UNOPTIMISED
 from jaxgraph.kernels.cpu.runtime.scheduler import KEPT_SCRATCH
+from jaxgraph.kernels.cpu.runtime.sizes import OpenSizes
 from jaxgraph.kernels.cpu.target.description import Target
-from jaxgraph.kernels.cpu.vector.indices import round_up, unravel
+from jaxgraph.kernels.cpu.vector.indices import may_exceed_one, round_up, unravel
 from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrFunction, IrValue, Variable, module
 from jaxgraph.kernels.cpu.vector.pointer import LINE, Pointer
 from jaxgraph.kernels.scope import Scope
@@ -58,8 +59,13 @@ class KernelBuilder(IrFunction):
         self._cycles = 0.0
         self._streamed: set[Tensor | Table] = set()
         self._notes_content = False
+        self.size = OpenSizes(self)
         for tensor in outputs:
             self.buffer(tensor)
+
+    def open_sizes(self) -> None:
+        """If the graph has open axes, `size` gives values of the run from here on."""
+        self.size.is_on = self._scope.graph.is_open
 
     def buffer(self, source: Tensor | Table) -> Pointer:
         if source in self._chosen:
@@ -115,7 +121,7 @@ class KernelBuilder(IrFunction):
         start = self._scratch_end
         self._scratch_end += round_up(elements * dtype.bits // 8, LINE) + LINE
         self._scratch_bytes = max(self._scratch_bytes, self._scratch_end)
-        address = f"getelementptr i8, {self._scratch}, i64 {start}"
+        address = f"getelementptr i8, {self._scratch}, {self.lift(self.size(start))}"
         return Pointer(self.emit("ptr", address, at_entry=True), dtype)
 
     def is_stale(self, content: Index) -> IrValue:
@@ -284,7 +290,7 @@ class KernelBuilder(IrFunction):
         along = offset_along(view.axes[lanes.axis], self.counting(index[lanes.axis]))
         return view.offset(others), self.lift(along, self.integers)
 
-    def tasks(self, *shape: int, cycles: float) -> list[Index]:
+    def tasks(self, *shape: Index, cycles: float) -> list[Index]:
         """Start a part of the kernel with a grid of tasks, and give this task's place in it.
 
         `cycles` estimates the part's whole work, to choose how many threads share it.
@@ -292,12 +298,12 @@ class KernelBuilder(IrFunction):
         self._end_part(is_last=False)
         self._first_task = self._task_count
         self._cycles += cycles
-        self._task_count += math.prod(shape)
+        self._task_count += math.prod(map(self.size.number, shape))
         self._scratch_end = LINE
         self._streamed, self._notes_content = set(), False
-        self._part.enter_context(self.when(self._task < self._task_count))
+        self._part.enter_context(self.when(self._task < self.size(self._task_count)))
         places = unravel(self._task - self._first_task, shape)
-        return [at if size > 1 else 0 for at, size in zip(places, shape, strict=True)]
+        return [at if may_exceed_one(size) else 0 for at, size in zip(places, shape, strict=True)]
 
     def _end_part(self, is_last: bool) -> None:
         if self._task_count:
@@ -319,12 +325,12 @@ class KernelBuilder(IrFunction):
             max(1, min(self.target.threads, tasks, int(self._cycles / work)))
             for work in (self.target.costs.waiting_thread_work, self.target.costs.thread_work)
         )
-        text = module([self], "\n".join(self._globals))
+        text = module([self], "\n".join([*self._globals, *self.size.definitions]))
         outputs, inputs = self._outputs, tuple(self._slots[len(self._outputs) :])
         is_packing = all(t.id not in self._scope.graph.tensors for t in outputs)
         if is_packing and inputs and all(t.id in self._scope.slight for t in inputs):
             text = UNOPTIMISED + text
-        code = Code.of(text, self.target, tasks, self._scratch_bytes, *threads)
+        code = Code.of(text, self.target, tasks, self._scratch_bytes, *threads, data=self.size.data)
         reads, writes = ([self._scope.order(t) for t in side] for side in (inputs, outputs))
         aliases = {
             n: outputs.index(self._overwritten[t.id])

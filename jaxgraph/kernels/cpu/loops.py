@@ -12,9 +12,9 @@ Reader = Callable[[Index, Index, Count], IrValue]
 Writer = Callable[[Index, Index, Count, IrValue], object]
 
 
-def extent(k: KernelBuilder, start: Index, size: int, total: Index) -> Index:
+def extent(k: KernelBuilder, start: Index, size: Index, total: Index) -> Index:
     """The length of the block at `start`, a multiple of `size`: a plain number if all are alike."""
-    if isinstance(total, int) and (total % size == 0 or total < size):
+    if isinstance(total, int) and isinstance(size, int) and (total % size == 0 or total < size):
         return min(size, total)
     return k.min(total - start, size)
 
@@ -46,7 +46,7 @@ def sweep(
                     write(i + n, j, width, vector)
 
 
-def split_range(k: KernelBuilder, split: Index, splits: int, parts: int) -> Iterable[Index]:
+def split_range(k: KernelBuilder, split: Index, splits: Index, parts: int) -> Iterable[Index]:
     """The parts that fall to one of several tasks."""
     if splits == parts:
         return [split]

@@ -59,5 +59,8 @@ class GpuBackend:
     def compiling_ahead(self, cache: CodeCache) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def loading_later(self, cache: CodeCache) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def poisoning(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -108,8 +108,9 @@ class Matrix:
         words.to_rows(rows.row(0), stride, rows.first, rows.count)
 
     def _span(self, k: KernelBuilder, block: Index) -> tuple[Index, Index]:
-        first = block * self.mc
-        return first, extent(k, first, self.mc, self.expr.shape[1])
+        mc = k.size(self.mc)
+        first = block * mc
+        return first, extent(k, first, mc, k.size(self.expr.shape[1]))
 
 
 def matrix_lhs(target: Target, left: Expr, panels: Panels) -> Matrix:

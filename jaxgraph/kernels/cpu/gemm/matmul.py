@@ -24,12 +24,14 @@ from jaxgraph.kernels.cpu.gemm.panels import Panels
 from jaxgraph.kernels.cpu.gemm.product import Product, float_microkernel, with_bias
 from jaxgraph.kernels.cpu.gemm.rhs import matrix_rhs
 from jaxgraph.kernels.cpu.gemm.strassen import strassen_method
+from jaxgraph.kernels.cpu.gemm.tile import steady_tile
 from jaxgraph.kernels.cpu.region import Region
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.target.microkernel import MicroKernel
 from jaxgraph.kernels.step import Step
 
 _MAX_TWINS = 4  # that are tried, or many products of one input would take quadratic time
+_LEAST_OPEN_STRASSEN_ROWS = 320  # with fewer, it does not repay a compile for each length
 _FEW_TERMS = 32
 
 
@@ -183,11 +185,15 @@ def _candidates(region: Region, form: _ProductForm, drawback: str = "") -> Itera
         yield candidate(_on_compressed(scope, op, left, panels), drawback)
         drawback = drawback or "it would read the weights from memory as floats"
     panels = Panels.for_rows(rights, form.microkernel, target.lanes, rows)
+    if scope.graph.is_open and is_constant:
+        tile = steady_tile(form.microkernel, target.lanes, rows, columns, len(rights))
+        panels = replace(panels, tile=tile)
     if paired := paired_method(scope, op, left, panels):
         yield candidate(paired, drawback)
         drawback = drawback or (FORCED if scope.winograd == "always" else "")
     if strassen := strassen_method(scope, op, left, panels):
-        yield candidate(strassen, drawback)
+        is_slight = scope.graph.is_open and rows < _LEAST_OPEN_STRASSEN_ROWS
+        yield candidate(strassen, drawback or ("it compiles for each length" if is_slight else ""))
     name, rhs = form.microkernel.suffix, partial(matrix_rhs, scope, op, panels, rows)
     lhs = partial(matrix_lhs, target, left, panels)
     chained = chained_method(scope, op, name, panels, rows, form.zero_point, lhs)

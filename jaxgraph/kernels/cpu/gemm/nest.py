@@ -8,7 +8,7 @@ from jaxgraph.graph import DType
 from jaxgraph.kernels.cpu.expr.nodes import VALUE, Expr, Name
 from jaxgraph.kernels.cpu.gemm.epilogue import Epilogue, finished_vectors
 from jaxgraph.kernels.cpu.gemm.int8 import COLUMN_SUM, ROW_SUM
-from jaxgraph.kernels.cpu.gemm.lhs import Lhs
+from jaxgraph.kernels.cpu.gemm.lhs import Lhs, Matrix
 from jaxgraph.kernels.cpu.gemm.rhs import Accumulate, Packed, Position, Rhs
 from jaxgraph.kernels.cpu.gemm.tile import Strip, Tile, row_sum, tile_loop, vector_of
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
@@ -52,8 +52,10 @@ class _Nest:
         if panels.nbytes > k.target.budgets.resident:  # few rows wait for their weights
             work = max(work, panels.batch * panels.nbytes / k.target.costs.memory_bytes)
         groups = ceil_div(panels.count, rhs.group)
-        splits = split_count(k.target, work, panels.batch * lhs.blocks, groups)
-        self.batch, block, split = k.tasks(panels.batch, lhs.blocks, splits, cycles=work)
+        if isinstance(lhs, Matrix) and isinstance(rhs, Packed) and panels.batch == 1:
+            k.open_sizes()
+        splits = k.size(split_count(k.target, work, panels.batch * lhs.blocks, groups))
+        self.batch, block, split = k.tasks(panels.batch, k.size(lhs.blocks), splits, cycles=work)
         self.own_groups = partial(split_range, k, split, splits, groups)
         terms = epilogue.correction.placeholders() if epilogue.correction else []
         needs_rows = any(x.name == ROW_SUM for x in terms)

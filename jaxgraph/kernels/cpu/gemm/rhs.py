@@ -112,7 +112,7 @@ class Packed:
         if self.blocks == 1 and self.panels.microkernel.chains:  # their tails are long
             following = block + self.panels.size
             step_bytes = ceil_div(4 * self.panels.size, block_steps)
-        shared = Prefetch.shared(following, block_steps, step_bytes, at.strip, at.strips)
+        shared = Prefetch.shared(following, block_steps, step_bytes, at.strip, at.strips, k.size)
         streams = self._tensor.nbytes > k.target.budgets.resident and at.strips > 1
         for run in k.range(extent(k, first_run, self._block_runs, runs.count)):
             start = runs.offset(first_run + run) + first_step

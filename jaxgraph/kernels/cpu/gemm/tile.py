@@ -1,7 +1,8 @@
 """The tile loop of every product: MR rows by NR columns of sums, which a micro-kernel fills."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from operator import itemgetter
 
@@ -12,6 +13,7 @@ from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
 from jaxgraph.kernels.cpu.vector.ir import Index, IrFunction, IrValue, Variable
 from jaxgraph.kernels.cpu.vector.pointer import LINE, Pointer
 
+_STEADY_LOSS = 1.04
 _UNROLLED_VECTORS = 12  # a loop over fewer would spend too much on its start
 
 
@@ -35,6 +37,21 @@ def choose_tile(
     return min(shapes, key=lambda x: cover_cycles(microkernel, lanes, x, rows, columns, operands))
 
 
+def steady_tile(
+    microkernel: MicroKernel, lanes: int, rows: int, columns: int, operands: int = 1
+) -> TileShape:
+    """The same one for nearly any number of rows, so that all share code and packed weights."""
+    shapes = [shape for shape in microkernel.shapes if shape.vectors % operands == 0]
+    many = math.lcm(*(shape.mr for shape in shapes))  # which leaves no strip ragged
+
+    def cycles(shape: TileShape, count: int) -> float:
+        return cover_cycles(microkernel, lanes, shape, count, columns, operands)
+
+    best = choose_tile(microkernel, lanes, rows, columns, operands)
+    usual = min(shapes, key=lambda shape: (cycles(shape, many), shape.mr))
+    return usual if cycles(usual, rows) <= _STEADY_LOSS * cycles(best, rows) else best
+
+
 @dataclass(frozen=True)
 class Prefetch:
     """Memory to draw towards L2 while a tile works: `rate` bytes with each step."""
@@ -42,17 +59,25 @@ class Prefetch:
     start: Pointer
     rate: int
     also: "Prefetch | None" = None
+    open_rate: "Index | None" = None  # the same, as a size of the run
 
     @staticmethod
-    def shared(block: Pointer, steps: int, step_bytes: int, tile: Index, tiles: int) -> "Prefetch":
+    def shared(
+        block: Pointer,
+        steps: int,
+        step_bytes: int,
+        tile: Index,
+        tiles: int,
+        size: Callable[[int], Index] = int,
+    ) -> "Prefetch":
         """One tile's part of the next block, which all tiles of this block draw in between them."""
         rate = round_up(ceil_div(step_bytes, tiles), 4)
-        return Prefetch(block.view(DType.u8) + tile * (steps * rate), rate)
+        open_rate = size(rate)
+        return Prefetch(block.view(DType.u8) + tile * (steps * open_rate), rate, None, open_rate)
 
     def after(self, steps: Index) -> "Prefetch":
-        return Prefetch(
-            self.start + steps * self.rate, self.rate, self.also and self.also.after(steps)
-        )
+        start = self.start + steps * (self.rate if self.open_rate is None else self.open_rate)
+        return replace(self, start=start, also=self.also and self.also.after(steps))
 
     def draw(self, steps: int) -> None:
         for line in range(0, self.rate * steps, LINE):

@@ -33,8 +33,9 @@ def write_rows(k: KernelBuilder, results: Sequence[Expr]) -> None:
         ceil_div(count * columns, k.target.costs.task_elements),
     )
     per_task = round_up(ceil_div(count, tasks), loops.height(k.target, shape))
-    (task,) = k.tasks(ceil_div(count, per_task), cycles=loops.cycles)
-    loops.write_task(task, per_task)
+    k.open_sizes()
+    (task,) = k.tasks(k.size(ceil_div(count, per_task)), cycles=loops.cycles)
+    loops.write_task(task, k.size(per_task))
 
 
 class RowLoops:
@@ -53,9 +54,10 @@ class RowLoops:
         fitting = target.budgets.row_block // (4 * shape[1])
         return min(target.lanes, shape[0], 1 << max(fitting.bit_length() - 1, 0))
 
-    def write_task(self, task: Index, per_task: int) -> None:
+    def write_task(self, task: Index, per_task: Index) -> None:
         """`per_task` is a multiple of the height."""
-        k, count, height = self.k, self.shape[0], self.height(self.k.target, self.shape)
+        k, height = self.k, self.height(self.k.target, self.shape)
+        count = k.size(self.shape[0])
         k.stream_if_large([root for each in self.roots for root in each])
         for first in k.range(task * per_task, k.min((task + 1) * per_task, count), height):
             self._write_group(first, height, extent(k, first, height, count))

@@ -30,39 +30,64 @@ _TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 _lock = threading.RLock()
 _poisoners, _poisoners_lock = ctypes.c_int64(), threading.Lock()  # the handler reads the count
 _live: "weakref.WeakValueDictionary[int, Code]" = weakref.WeakValueDictionary()
+_modules: "weakref.WeakValueDictionary[bytes, _Module]" = weakref.WeakValueDictionary()
+
+
+class _Module:
+    """One text and its object code, which kernels that differ only in their data share."""
+
+    def __init__(self, text: str, target: Target) -> None:
+        self.text, self.target = text, target
+        self.compile_ms = 0.0
+        self.ahead: Future[bytes] | None = None
+        self.object_code: bytes | None = None
+
+    def compile(self, cache: CodeCache, on_parsed: Callable[[], None] = lambda: None) -> bytes:
+        start = time.perf_counter()
+        object_code = _object_code(self.text, self.target, cache, on_parsed)
+        self.compile_ms = (time.perf_counter() - start) * 1e3
+        return object_code
+
+    def compiled(self, cache: CodeCache) -> bytes:
+        if self.object_code is None:
+            ahead, self.ahead = self.ahead, None
+            self.object_code = ahead.result() if ahead else self.compile(cache)
+        return self.object_code
 
 
 class Code:
     """One kernel. Its key is a hash of its content, so identical layers share it."""
 
-    def __init__(self, key: int, text: str, target: Target, entry: Sequence[int]) -> None:
-        self.key, self.text, self.target, self.entry = key, text, target, entry
+    def __init__(self, key: int, module: _Module, entry: Sequence[int], data: bytes) -> None:
+        self.key, self.text, self.target = key, module.text, module.target
+        self._module, self.entry, self._data = module, entry, data
         self.compile_ms = 0.0
         self.library: jit.Library | None = None
-        self._ahead: Future[bytes] | None = None
 
     @staticmethod
-    def of(text: str, target: Target, *entry: int) -> "Code":
-        """`entry` is the scheduler's, from `TASKS` on."""
-        digest = hashlib.sha256(repr((text, target.cpu, target.features, entry)).encode()).digest()
+    def of(text: str, target: Target, *entry: int, data: bytes = b"") -> "Code":
+        """`entry` is the scheduler's, from `TASKS` on. `data` fills the global `jit.DATA`."""
+        name = hashlib.sha256(f"{target.cpu} {target.features} {text}".encode()).digest()
+        digest = hashlib.sha256(name + repr(entry).encode() + data).digest()
         key = int.from_bytes(digest[:8]) >> 1 or 1
         with _lock:
-            code = _live.setdefault(key, Code(key, text, target, entry))
-        if (submit := _submit.get()) and not (code.library or code._ahead):
-            code._ahead = submit(code)
+            module = _modules.setdefault(name, _Module(text, target))
+            code = _live.setdefault(key, Code(key, module, entry, data))
+        if (submit := _submit.get()) and not (module.object_code or module.ahead):
+            module.ahead = submit(module)
         return code
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Code.of, (self.text, self.target, *self.entry)
+        return functools.partial(Code.of, data=self._data), (self.text, self.target, *self.entry)
 
     def load(self, cache: CodeCache = uncached) -> bool:
         """Compile it and enter it in the table. False if that was done before."""
         with _lock:
             if self.library is not None:
                 return False
-            ahead, self._ahead = self._ahead, None
-            object_code = ahead.result() if ahead else self.compile(cache)
-            library = jit.Library(object_code, self.target)
+            is_first = self._module.object_code is None
+            library = jit.Library(self._module.compiled(cache), self.target, self._data)
+            self.compile_ms = self._module.compile_ms if is_first else 0.0
             table = _table(self.target, cache)
             slots = ((self.key + n) % len(table) for n in range(len(table)))
             # An interrupted load may have left a row with this key, and without its code.
@@ -71,12 +96,6 @@ class Code:
             row[scheduler.KEY], self.library = self.key, library
             weakref.finalize(self, row.__setitem__, scheduler.KEY, 0).atexit = False
             return True
-
-    def compile(self, cache: CodeCache, on_parsed: Callable[[], None] = lambda: None) -> bytes:
-        start = time.perf_counter()
-        object_code = _object_code(self.text, self.target, cache, on_parsed)
-        self.compile_ms = (time.perf_counter() - start) * 1e3
-        return object_code
 
     def assembly(self) -> str:
         return jit.assembly(self.text, self.target)
@@ -87,7 +106,8 @@ class Code:
         operands: Sequence[jax.Array],
         aliases: dict[int, int] | None = None,
     ) -> Sequence[jax.Array]:
-        self.load()
+        if not _loads_later.get():
+            self.load()
         launch = jax.ffi.ffi_call(FFI_TARGET, list(results), input_output_aliases=aliases)
         return launch(*operands, key=np.int64(self.key))
 
@@ -105,7 +125,7 @@ class Code:
             task(pointers, address, number)
 
 
-_submit: ContextVar[Callable[[Code], Future[bytes]] | None] = ContextVar("submit", default=None)
+_submit: ContextVar[Callable[[_Module], Future[bytes]] | None] = ContextVar("submit", default=None)
 
 
 @contextmanager
@@ -113,10 +133,10 @@ def compiling_ahead(threads: int, cache: CodeCache) -> Iterator[None]:
     """Meanwhile, other threads compile each kernel that this one writes, for `load` to find."""
     pool = ThreadPoolExecutor(threads + 1, "jaxgraph-compile")
 
-    def submit(code: Code) -> Future[bytes]:
+    def submit(module: _Module) -> Future[bytes]:
         """Were this thread to go on at once, each short call of LLVM would wait for the GIL."""
         is_under_way = threading.Event()
-        future = pool.submit(code.compile, cache, is_under_way.set)
+        future = pool.submit(module.compile, cache, is_under_way.set)
         future.add_done_callback(lambda _: is_under_way.set())
         is_under_way.wait()
         return future
@@ -126,7 +146,22 @@ def compiling_ahead(threads: int, cache: CodeCache) -> Iterator[None]:
         yield
     finally:
         _submit.reset(token)
-        pool.shutdown()
+        pool.shutdown(wait=False)
+
+
+_loads_later = ContextVar("loads_later", default=False)
+
+
+@contextmanager
+def loading_later(target: Target, cache: CodeCache) -> Iterator[None]:
+    """Meanwhile, `Code.call` leaves `load` to its caller."""
+    with _lock:
+        _table(target, cache)  # XLA looks for the handler as it compiles
+    token = _loads_later.set(True)
+    try:
+        yield
+    finally:
+        _loads_later.reset(token)
 
 
 def _object_code(

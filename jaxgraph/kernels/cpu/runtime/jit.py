@@ -9,6 +9,7 @@ import llvmlite.binding as llvm
 
 from jaxgraph.kernels.cpu.target.description import Target
 
+DATA = "data"  # the global that a `Library` fills
 UNOPTIMISED = "; unoptimised\n"  # a text that starts so compiles in a quarter of the time
 
 llvm.initialize_all_targets()  # so that code for any CPU can be written here
@@ -50,10 +51,12 @@ def assembly(text: str, target: Target) -> str:
 class Library:
     """Loaded object code. It is unloaded when this is dropped."""
 
-    def __init__(self, code: bytes, target: Target) -> None:
+    def __init__(self, code: bytes, target: Target, data: bytes = b"") -> None:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
+        if data:
+            ctypes.memmove(self._engine.get_global_value_address(DATA), data, len(data))
 
     def address(self, function: str) -> int:
         return int(self._engine.get_function_address(function))
