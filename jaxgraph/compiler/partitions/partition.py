@@ -199,7 +199,7 @@ class Partition:
     def _recipe(self, reuse: bool, by_address: bool, in_arena: bool) -> object:
         steps = [(x.key, [t.id for t in (*x.inputs, *x.outputs)]) for x in self.steps]
         ports = [(t.id, t.type, self.orders[t.id]) for t in (*self.inputs, *self.outputs)]
-        passing = reuse, in_arena, sorted(self.addressed) if by_address else None
+        passing = reuse, in_arena, self.donated, sorted(self.addressed) if by_address else None
         return steps, ports, len(self.inputs), self.fpmath, passing
 
     def _compile(

@@ -60,7 +60,7 @@ class KernelCall:
         # The scheduler numbers XLA's buffers from -1 down: the handle, results, then operands.
         numbers = {n: -2 - position for position, n in enumerate(outside)}
         entries = [numbers.get(n, offset) for n, offset in enumerate(places.offsets)]
-        self.code.load()
+        self.code.load_for_trace()
         handle, *results = _launch_p.bind(
             *operands,
             *arrays[len(read) :],

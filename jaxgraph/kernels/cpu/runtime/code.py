@@ -97,6 +97,10 @@ class Code:
             weakref.finalize(self, row.__setitem__, scheduler.KEY, 0).atexit = False
             return True
 
+    def load_for_trace(self) -> None:
+        if not _loads_later.get():
+            self.load()
+
     def assembly(self) -> str:
         return jit.assembly(self.text, self.target)
 
@@ -106,8 +110,7 @@ class Code:
         operands: Sequence[jax.Array],
         aliases: dict[int, int] | None = None,
     ) -> Sequence[jax.Array]:
-        if not _loads_later.get():
-            self.load()
+        self.load_for_trace()
         launch = jax.ffi.ffi_call(FFI_TARGET, list(results), input_output_aliases=aliases)
         return launch(*operands, key=np.int64(self.key))
 
@@ -154,7 +157,7 @@ _loads_later = ContextVar("loads_later", default=False)
 
 @contextmanager
 def loading_later(target: Target, cache: CodeCache) -> Iterator[None]:
-    """Meanwhile, `Code.call` leaves `load` to its caller."""
+    """Meanwhile, tracing a kernel leaves `load` to the caller."""
     with _lock:
         _table(target, cache)  # XLA looks for the handler as it compiles
     token = _loads_later.set(True)

@@ -29,8 +29,8 @@ class OpenSizes:
 
     @property
     def definitions(self) -> list[str]:
-        count = len(self._numbers)
-        return [f"@{DATA} = global [{count} x i64] zeroinitializer"] if count else []
+        room = f"@{DATA} = global [{len(self.data)} x i8] zeroinitializer, align 8"
+        return [room] if self._numbers else []
 
     @property
     def data(self) -> bytes:
