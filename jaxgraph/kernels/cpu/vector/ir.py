@@ -96,6 +96,12 @@ class IrValue:
     def __mod__(self, other: Index) -> IrValue:
         return self.binary("urem", other)
 
+    def __rfloordiv__(self, other: int) -> IrValue:
+        return self.k.lift(other, self.type) // self
+
+    def __rmod__(self, other: int) -> IrValue:
+        return self.k.lift(other, self.type) % self
+
     def __neg__(self) -> IrValue:
         return self.k.emit(self.type, f"fneg {self}") if self.is_float else 0 - self
 
