@@ -50,7 +50,7 @@ def by_id(
                 hint=f"the inputs are: {listing(expected)}",
             )
         for key, value in given.items():
-            tensor = graph.find(key)
+            tensor = graph.find(key, graph.inputs)
             if tensor is None or tensor.id not in wanted:
                 if tensor in graph.inputs:
                     raise GraphError(f"input {tensor.label} was given as a constant already")

@@ -248,13 +248,18 @@ class Graph:
     def signature_of(self, inputs: Sequence[Tensor]) -> str:
         return f"({_ports(inputs)}) -> ({_ports(self.outputs)})"
 
-    def find(self, key: Any) -> Tensor | None:
-        """The tensor with this id or name, or the one that a `Tensor` or a `Value` stands for."""
+    def find(self, key: Any, preferred: Sequence[Tensor] = ()) -> Tensor | None:
+        """The tensor with this id or name, or the one that a `Tensor` or a `Value` stands for.
+
+        Of namesakes, such as a model's input that is also an output, only the `preferred` count.
+        """
         if not isinstance(key, str):
             tensor_id = getattr(key, "id", key)
             is_id = hasattr(tensor_id, "__index__")
             return self.tensors.get(operator.index(tensor_id)) if is_id else None
         named = self._named.get(key, [])
+        if len(named) > 1:
+            named = [t for t in named if t in preferred] or named
         if len(named) > 1:
             cause = f"tensors {[t.id for t in named]} are all named {key!r}"
             raise GraphError(cause, hint="use an id", source=self.source)

@@ -126,7 +126,7 @@ def with_values(graph: Graph, content: bytes) -> Graph:
         raise GraphError(f"its {SUFFIX} file is damaged: {error}") from None
     values = {}
     for key, array in arrays.items():
-        if (tensor := graph.find(key)) is None or tensor.id in graph.producers:
+        if (tensor := graph.find(key, graph.inputs)) is None or tensor.id in graph.producers:
             raise GraphError(f"its {SUFFIX} file holds {key!r}, which is not an input")
         array = array.astype(tensor.dtype.numpy) if tensor.dtype.bits == 4 else array
         if (array.dtype, array.shape) != (tensor.dtype.numpy, tensor.shape):

@@ -47,7 +47,7 @@ def targets(graph: Graph, texts: Sequence[str]) -> list[OutputFile]:
             if not key and path.suffix.lower() in tensor_files.ARCHIVES:
                 found.append(OutputFile(path, graph.outputs))
                 continue
-            tensor = graph.find(key) if key else next(in_turn, None)
+            tensor = graph.find(key, graph.outputs) if key else next(in_turn, None)
             if tensor is None or tensor.id not in graph.producers:
                 cause = f"{key!r} is not the result of an op" if key else "no output is left for it"
                 raise GraphError(cause, hint=f"the outputs are {listing(graph.outputs)}")

@@ -23,6 +23,14 @@ def test_ports_keep_their_names_order_and_types(axes):
     assert_pooled(outputs, feed)
 
 
+@pytest.mark.parametrize("size", [2, "n"])
+def test_an_output_may_be_an_input_or_be_listed_twice(size):
+    port = f"float[{size}]"
+    made = model(f"g ({port} x) => ({port} y, {port} x, {port} y) {{ y = Neg(x) }}")
+    outputs = jaxgraph.compile(jaxgraph.load(made))({"x": np.ones(2, "f4")})
+    assert {name: y.tolist() for name, y in outputs.items()} == {"y": [-1, -1], "x": [1, 1]}
+
+
 def test_each_signature_is_traced_once_and_shares_the_weights():
     program = jaxgraph.compile(jaxgraph.load(encoder()))
     for seed, shape in enumerate([(8, 12), (8, 16), (8, 12), (8, 16)]):

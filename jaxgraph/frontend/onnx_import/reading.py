@@ -34,6 +34,7 @@ def read_model(source: Path | bytes | onnx.ModelProto) -> ir.Model:
         if count > limits.MAX_ONNX_NODES:
             raise GraphError(f"it has {count:,} nodes; the limit is {limits.MAX_ONNX_NODES:,}")
         model = ir.from_proto(proto)
+        model.graph.outputs[:] = dict.fromkeys(model.graph.outputs)  # they go by name
         for graph in _roots(model):
             if not _is_sorted(graph):
                 graph.sort()
