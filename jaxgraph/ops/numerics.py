@@ -93,6 +93,12 @@ def exact_quotient(a: Array | np.float32, b: Array | np.float32) -> Array:
 
 
 @_as_a_call
+def normal_distribution(x: Array) -> Array:
+    """The cumulative one. Generated kernels fold both factors into their coefficients."""
+    return 0.5 * lax.erfc(x * -(0.5**0.5))
+
+
+@_as_a_call
 def rounded_operand(x: Array) -> Array:
     """The finite `x`, for a sum or difference that must see the same value as its other uses.
 

@@ -44,11 +44,14 @@ def test_functions_are_right_to_a_few_units_in_the_last_place(kind, cpu):
 
 @needs_kernels
 @pytest.mark.parametrize("cpu", ["zen5", "zen3"])
-def test_erfc_is_as_precise_as_its_operand_allows(cpu):
-    got, wanted = run(cpu, "Erfc")
-    sensitivity = 1 + 2 * np.clip(np.nan_to_num(wide_range()), 0, 10) ** 2
-    close = np.abs(got - wanted) <= 4e-7 * sensitivity * wanted + 1.2e-38
-    assert (close | (np.isnan(got) & np.isnan(wanted))).all()
+@pytest.mark.parametrize(("kind", "scale"), [("Erfc", 1), ("GELU", -(0.5**0.5))])
+def test_gaussian_tails_are_as_precise_as_their_operand_allows(kind, scale, cpu):
+    got, wanted = run(cpu, kind)
+    sensitivity = 1 + 2 * np.clip(np.nan_to_num(wide_range() * scale), 0, 10) ** 2
+    finite = np.isfinite(wanted)
+    np.testing.assert_array_equal(got[~finite], wanted[~finite])
+    allowed = (4e-7 * sensitivity * np.abs(wanted) + 2e-37)[finite]
+    assert (np.abs(got[finite] - wanted[finite]) <= allowed).all()
 
 
 @needs_kernels

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxgraph.graph import GraphError, Op
 from jaxgraph.ops.attributes import Attribute, expect_shape
-from jaxgraph.ops.numerics import exact_quotient, round_even, select
+from jaxgraph.ops.numerics import exact_quotient, normal_distribution, round_even, select
 from jaxgraph.ops.registry import NUMBERS, OPS, Function, op
 from jaxgraph.ops.sizes import (
     Goal,
@@ -155,7 +155,7 @@ def gelu(x: Array, *, mode: GeluMode = "gelu_erf") -> Array:
 def _gelu_gate(x: Array, mode: GeluMode) -> Array:
     """Not (1 + erf) / 2 or (1 + tanh) / 2, which lose every digit as x falls towards -5."""
     if mode == "gelu_erf":
-        return 0.5 * lax.erfc(x * -math.sqrt(0.5))
+        return normal_distribution(x)
     return lax.logistic(x * (2 * _GELU_SCALE + 2 * _GELU_SCALE * _GELU_CUBIC * (x * x)))
 
 

@@ -32,6 +32,7 @@ _IDENTITIES = {"copy", "copy_p", "stop_gradient", "optimization_barrier"}
 # These functions are written around XLA's rewrites, which generated code does not have.
 _PLAIN_FORMS: Mapping[str, Callable[..., Expr]] = {
     numerics.exact_quotient.__name__: lambda a, b: a if _is_number(b, 1) else a.apply("div", b),
+    numerics.normal_distribution.__name__: lambda x: x.apply("normal_distribution"),
     numerics.rounded_operand.__name__: lambda x: x if x.op == "load" else x.apply("unfused"),
 }
 

@@ -116,6 +116,7 @@ _FLOATS: dict[str, _Lowering] = {
     "cos": fn.cos,
     "erf": fn.erf,
     "erfc": fn.erfc,
+    "normal_distribution": fn.normal_distribution,
     "round_to": fn.rounded_to,
     "shorten": fn.shortened,
     "to_int": _saturated,

@@ -109,9 +109,13 @@ def exp(x: IrValue) -> IrValue:
 
 def decay(x: IrValue) -> IrValue:
     """e^x where x is not positive, with a relative error that grows with -x. From -88 it is 0."""
-    x = at_least(x, -88.0)
-    rounded = fma(x, LOG2_E, _BIASED)
-    return polynomial(fma(x, LOG2_E, _BIASED - rounded), _EXP2_AROUND_ZERO) * _two_to_the(rounded)
+    return _exp2_of_product(at_least(x, -88.0), LOG2_E)
+
+
+def _exp2_of_product(x: IrValue, factor: float) -> IrValue:
+    """For products from -127 to 0."""
+    rounded = fma(x, factor, _BIASED)
+    return polynomial(fma(x, factor, _BIASED - rounded), _EXP2_AROUND_ZERO) * _two_to_the(rounded)
 
 
 def _two_to_the(biased: IrValue) -> IrValue:
@@ -153,10 +157,23 @@ def tanh(x: IrValue) -> IrValue:
 
 
 def erfc(x: IrValue) -> IrValue:
-    size = at_most(absolute(x), 10.5)
-    above, below = (polynomial(size, part) for part in _ERFCX)
-    tail = above / below * x.k.unit.decay(-size * size)
+    tail = _gaussian_tail(x, 1.0, 1.0)
     return x.k.select(x.bitcast(x.k.integers) < 0, 2.0 - tail, tail)
+
+
+def normal_distribution(x: IrValue) -> IrValue:
+    tail = _gaussian_tail(x, math.sqrt(0.5), 0.5)
+    return x.k.select(x.bitcast(x.k.integers) < 0, tail, 1.0 - tail)
+
+
+def _gaussian_tail(x: IrValue, scale: float, factor: float) -> IrValue:
+    """factor · erfc(scale · |x|). At the bound on x, the power of two becomes 0."""
+    size = at_most(absolute(x), math.sqrt(127 / LOG2_E) / scale)
+    above, below = (
+        polynomial(size, [own * c * scale**n for n, c in enumerate(part)])
+        for own, part in zip((factor, 1.0), _ERFCX, strict=True)
+    )
+    return above / below * _exp2_of_product(size * size, -LOG2_E * scale**2)
 
 
 def erf(x: IrValue) -> IrValue:
