@@ -100,7 +100,9 @@ class Band:
                     start = memory + self.offset(tap, row, 0)
                     depth = plane * window.strides[0] + tap * window.dilations[0]
                     place = batch, number, depth, padded_row, column * window.strides[2]
-                    pack_row(k, image, self._microkernel, start, place, self._columns)
+                    pack_row(
+                        k, image, self._microkernel, start, place, self._columns, self._pixel_words
+                    )
 
         def window_at(number: Index) -> Pointer:
             down: Index = 0
@@ -135,9 +137,13 @@ def pack_row(
     memory: Pointer,
     place: tuple[Index, ...],
     columns: int,
+    words: int,
 ) -> None:
-    """Copy `columns` pixels. `place` is group, image, and the padded depth, row and column."""
-    pixels, words = image.pixels, microkernel.steps(image.channels)
+    """Copy `columns` pixels, `words` apart.
+
+    `place` is group, image, and the padded depth, row and column.
+    """
+    pixels = image.pixels
     depth, row, column = (
         at - pad for at, pad in zip(place[2:], image.window.pads_begin, strict=True)
     )
@@ -160,7 +166,7 @@ def pack_row(
         pad(high, columns)
         prefix, start = [*place[:2], depth, row], memory + low * words
         line = pixels.reshape(*pixels.shape[:4], 1, -1)
-        dense = image.channels % microkernel.per_word == 0 and all(
+        dense = image.channels == words * microkernel.per_word and all(
             view.stride(-1) in (0, 1) for view in line.views()
         )
         if dense and isinstance(low, int) and isinstance(high, int) and isinstance(column, int):

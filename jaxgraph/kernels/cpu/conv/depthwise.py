@@ -21,7 +21,7 @@ from jaxgraph.kernels.cpu.gemm.rhs import Packed
 from jaxgraph.kernels.cpu.gemm.tile import tile_loop
 from jaxgraph.kernels.cpu.image import Image
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
-from jaxgraph.kernels.cpu.loops import live
+from jaxgraph.kernels.cpu.loops import live, odd_lines
 from jaxgraph.kernels.cpu.scope import CpuScope
 from jaxgraph.kernels.cpu.summation import run_length
 from jaxgraph.kernels.cpu.target.description import Target
@@ -29,10 +29,11 @@ from jaxgraph.kernels.cpu.target.microkernel import TileShape
 from jaxgraph.kernels.cpu.vector import math as fn
 from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up, unravel
 from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue, Variable
-from jaxgraph.kernels.cpu.vector.pointer import Pointer
+from jaxgraph.kernels.cpu.vector.pointer import LINE, Pointer
 from jaxgraph.kernels.step import Step
 
 _UNROLLED_TAPS = 9
+_PIXELS = 8  # whose sums are under way together, which hides the latency of each
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,8 @@ class _Ring:
         if chain.expand:
             self.columns = max(self.columns, window.pads_begin[2] + image.pixels.shape[4])
             self.pixel_words = chain.expand.panels.count * chain.expand.panels.nr
+        if 4 * self.pixel_words % (8 * LINE) == 0:  # or a window would lie in a few sets of L1
+            self.pixel_words = odd_lines(self.pixel_words)
         self.row_words = round_up(self.columns * self.pixel_words, k.lanes)
         self.memory = k.scratch(DType.f32, window.kernel[0] * window.spans[1] * self.row_words)
 
@@ -145,7 +148,15 @@ class _Ring:
             for tap in k.range(window.kernel[0]):
                 depth = self.depth * window.strides[0] + tap * window.dilations[0]
                 place = 0, self.image_number, depth, number, 0
-                pack_row(k, image, k.target.f32, self.row(tap, number), place, self.columns)
+                pack_row(
+                    k,
+                    image,
+                    k.target.f32,
+                    self.row(tap, number),
+                    place,
+                    self.columns,
+                    self.pixel_words,
+                )
             return
         (height, width), (_, above, left) = image.pixels.shape[3:5], window.pads_begin
         memory, inside = self.row(0, number), k.lift(number - above).compare("ult", "", height)
@@ -222,7 +233,7 @@ def _slide(
     (deep, tall, wide), inputs = window.kernel, chain.image.channels // channels
     terms = deep * tall * wide * inputs
     element = "double" if terms > run_length(terms) else "float"  # a long sum would drift in f32
-    group = ceil_div(width, ceil_div(width, k.unit.registers // 4))
+    group = ceil_div(width, ceil_div(width, _PIXELS))
     pixel_step, tap_step = (n[2] * ring.pixel_words for n in (window.strides, window.dilations))
     for start in k.range(0, width, group):
         start = k.min(start, width - group)  # the last group overlaps the one before

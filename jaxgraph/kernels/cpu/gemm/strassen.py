@@ -139,9 +139,7 @@ class _StrassenWriter:
         k, rows, width = self.k, self.rows, self.result_stride
         rows_suit = k.scratch(DType.s32, 1)
         with k.when(self.is_stale):
-            rows_suit.store_scalar(
-                (self._add_rows() * _FEW <= self.row_pairs) & self._looks_sound()
-            )
+            rows_suit.store_scalar(self._add_rows() & self._looks_sound())
         for pair in split_range(k, self.split, self.splits, self.plan.pairs):
             first, listed = 2 * pair, Variable(k.lift(rows.count))
             is_fast = Variable(rows_suit.load_scalar().differs(0) & self._match_columns(first))
@@ -164,25 +162,27 @@ class _StrassenWriter:
             )
 
     def _add_rows(self) -> IrValue:
-        """Form the left operands: [block][product][pair][step]. Counts the unsuitable pairs."""
-        k, plan, unsuitable = self.k, self.plan, Variable(self.k.lift(0))
+        """Form the left operands: [block][product][pair][step]. False if too many pairs fail."""
+        k, plan, steps = self.k, self.plan, self.panels.steps
+        pair, unsuitable = Variable(k.lift(0)), Variable(k.lift(0))
 
         def row_at(number: Index) -> Pointer:
-            return self.rows.row(k.min(number, self.rows.count - 1))
+            return self.rows.row(k.min(2 * pair.value + number, self.rows.count - 1))
 
-        for row in k.range(2 * self.row_pairs):
-            line = lines.of_row(
-                row_at(row), self.panels.steps, self.has_constant_rows, row_at(row + 2)
-            )
-            (self.row_sizes + row).store_first(_size(line))
-            with k.when(k.lift(row % 2).equals(1)):
-                even, odd = ((self.row_sizes + (row - n)).splat() for n in (1, 0))
-                (self.row_factors + (row - 1)).store_first(r := even / odd)
-                (self.row_factors + row).store_first(odd / even)
-                unsuitable.value += _has_nan(r).cast("zext", "i64")
-                quarters = [row_at(row - n) + at for n in (1, 0) for at in (0, plan.half)]
-                self._add_quarters(quarters, r, self.left_sums + row // 2 * plan.kc)
-        return unsuitable.value
+        for loop in k.forever():
+            loop.unless((pair.value < self.row_pairs) & (unsuitable.value * _FEW <= self.row_pairs))
+            sizes, factors = (x + 2 * pair.value for x in (self.row_sizes, self.row_factors))
+            for n in k.range(2):
+                line = lines.of_row(row_at(n), steps, self.has_constant_rows, row_at(n + 2))
+                (sizes + n).store_first(_size(line))
+            even, odd = sizes.splat(), (sizes + 1).splat()
+            factors.store_first(r := even / odd)
+            (factors + 1).store_first(odd / even)
+            quarters = [row_at(n) + at for n in range(2) for at in (0, plan.half)]
+            self._add_quarters(quarters, r, self.left_sums + pair.value * plan.kc)
+            unsuitable.value += _has_nan(r).cast("zext", "i64")
+            pair.value += 1
+        return unsuitable.value * _FEW <= self.row_pairs
 
     def _add_quarters(self, quarters: Sequence[Pointer], r: IrValue, sums: Pointer) -> None:
         k, kc = self.k, self.plan.kc
