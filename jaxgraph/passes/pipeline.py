@@ -19,6 +19,7 @@ from jaxgraph.passes.raising.norms import raise_norms
 from jaxgraph.passes.raising.rotary import raise_rotary
 from jaxgraph.passes.raising.softmax import raise_softmax
 from jaxgraph.passes.sharing import share_repeats
+from jaxgraph.passes.siblings import join_siblings
 from jaxgraph.passes.splits import split_into_slices
 
 # Either gives back the very graph that it got, if it finds nothing to change.
@@ -43,6 +44,7 @@ BUILT_IN: tuple[Pass, ...] = (
     narrow_to_slices,
     bound_caches,
     share_repeats,
+    join_siblings,
     update_early,
     recompute_scores,  # last, since it puts the ops of one kernel side by side
 )

@@ -205,7 +205,7 @@ def test_depthwise(rng):
     b, layout, channels = (
         Builder(rng.choice(FLOATS)),
         rng.choice(["NXC", "NCX"]),
-        ragged(rng, 130, 200),
+        128 if rng.random() < 0.3 else ragged(rng, 130, 200),
     )
     kernel, attrs, sizes = geometry(rng, rng.choice([1, 2, 2, 3]), kernels=(3, 3, 5, 11))
     y = convolve(
