@@ -46,7 +46,11 @@ class KernelCall:
     def on_host(self, operands: Sequence[Any], results: Sequence[Any]) -> None:
         written = list(map(to_physical, results, self.writes))
         assert not self.aliases and all(array.flags.c_contiguous for array in written)
-        self.code.run([*written, *map(_as_xla_has_it, map(to_physical, operands, self.reads))])
+        self.code.run([*written, *self.as_read(operands)])
+
+    def as_read(self, operands: Sequence[Any]) -> list[Any]:
+        """Host arrays with the bytes that the kernel expects."""
+        return list(map(_as_xla_has_it, map(to_physical, operands, self.reads)))
 
     def in_arena(self, places: Places, *arrays: jax.Array) -> list[jax.Array]:
         """Only XLA's buffers are passed, and after them the handle from the launch before."""
