@@ -23,6 +23,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import jax
 import layers
 import numpy as np
 
@@ -77,6 +78,7 @@ def launches(graph: Graph, threads: int) -> tuple[list[Launch], Callable[[], Non
             timed[step.key] = time_tasks(step, [np.asarray(values[t.id]) for t in step.inputs])
         found += [timed[step.key]] if step.code else []
         trace([step], values)
+    jax.block_until_ready(values)  # before the kernels are unloaded
     return found, bound
 
 
