@@ -25,12 +25,15 @@ from jaxgraph.kernels.cpu.gemm.panels import Panels
 from jaxgraph.kernels.cpu.gemm.tile import Strip, Tile, cover_cycles, strips
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import extent, live, odd_lines
+from jaxgraph.kernels.cpu.sharing import block_rows, cut_evenly
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.target.microkernel import TileShape
 from jaxgraph.kernels.cpu.vector import math as fn
 from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
 from jaxgraph.kernels.cpu.vector.ir import Index, IrValue, Variable
 from jaxgraph.kernels.cpu.vector.pointer import Pointer
+
+_KEPT_BYTES = 3 << 19  # of packed keys and values, that any number of threads may each keep
 
 
 class _Packed(NamedTuple):
@@ -104,7 +107,9 @@ class _AttentionWriter:
             ceil_div(tiles, target.costs.attention_task_tiles),
             min(tiles, ceil_div(target.threads, batches)),
         )
-        queries = Matrix(problem.queries, self.keys, ceil_div(tiles, wanted) * self.mr)
+        usual_rows = ceil_div(tiles, wanted) * self.mr
+        mc = block_rows(target, usual_rows, self.mr, batches, cut_evenly(rows))
+        queries = Matrix(problem.queries, self.keys, mc)
         self.sum_stride = self.values.count * self.values.nr
         self.block = self._keys_per_block(target.budgets.scratch_block)
         usual = self.keys.lies_along_depth and not self.values.lies_along_depth
@@ -120,7 +125,9 @@ class _AttentionWriter:
         # Later rows see more keys under a causal mask, so they go first and short tasks last.
         self.queries = queries.pack(k, self.batch, queries.blocks - 1 - task, stale=True)
         # With several tasks to a head, a thread packs its keys and values once and keeps them.
-        self.keeps_packed = queries.blocks > 1
+        packed_bytes = 4 * keys * (self.keys.steps + self.sum_stride)
+        is_affordable = packed_bytes <= _KEPT_BYTES or target.threads <= 4 * batches
+        self.keeps_packed = queries.blocks > 1 and is_affordable
 
         self.padded_rows = padded_rows = round_up(queries.mc, self.mr)
         self.score_stride = odd_lines(self.block)

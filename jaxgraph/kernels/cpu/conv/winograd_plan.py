@@ -15,6 +15,7 @@ from jaxgraph.kernels.cpu.expr.nodes import Expr, table
 from jaxgraph.kernels.cpu.gemm.tile import choose_tile, cover_cycles
 from jaxgraph.kernels.cpu.image import Image
 from jaxgraph.kernels.cpu.scope import CpuScope
+from jaxgraph.kernels.cpu.sharing import block_rows
 from jaxgraph.kernels.cpu.target.microkernel import MicroKernel, TileShape
 from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
 
@@ -110,9 +111,14 @@ def _plan(
     costs, budgets, lanes = target.costs, target.budgets, target.lanes
     few, many = costs.winograd_tiles
     wanted = few if elements * weight_bytes < budgets.winograd_weights else many
-    band = Band(
-        tiled, microkernel, wanted, choose_tile(microkernel, lanes, tiled.rows, layer.channels).mr
+    usual = choose_tile(microkernel, lanes, tiled.rows, layer.channels)
+    panels = layer.groups * ceil_div(layer.channels, usual.vectors * lanes)
+    cut = functools.cache(lambda rows: Band(tiled, microkernel, rows, usual.mr))
+    packing = 2 * costs.winograd_transform * costs.multiplies / (usual.vectors * lanes)
+    rows = block_rows(
+        target, wanted, usual.mr, panels, lambda n: (cut(n).blocks, cut(n).mc), packing
     )
+    band = cut(rows)
     tile = choose_tile(microkernel, lanes, band.mc, layer.channels)
 
     step = cover_cycles(microkernel, lanes, tile, band.mc, layer.channels) * tiled.rows / band.mc

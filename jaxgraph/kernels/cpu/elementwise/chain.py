@@ -15,6 +15,7 @@ from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import extent, sweep
 from jaxgraph.kernels.cpu.region import Region
 from jaxgraph.kernels.cpu.scope import CpuScope
+from jaxgraph.kernels.cpu.sharing import task_elements
 from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up, unravel
 from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue
 from jaxgraph.kernels.step import Step
@@ -84,7 +85,7 @@ class Chain:
 
     def write(self, k: KernelBuilder) -> None:
         (value, place), (*outer, rows, columns) = self.result.args, self.result.shape
-        elements = k.target.costs.task_elements
+        elements = task_elements(k.target, math.prod(value.shape))
         most = elements // (4 * k.lanes) if self.transposes else elements
         width = round_up(ceil_div(columns, ceil_div(columns, most)), k.lanes)
         height = min(rows, round_up(ceil_div(elements, width), k.lanes if self.transposes else 1))

@@ -12,6 +12,7 @@ from jaxgraph.kernels.cpu.gemm.panels import Panels
 from jaxgraph.kernels.cpu.gemm.tile import Strip
 from jaxgraph.kernels.cpu.kernel import KernelBuilder
 from jaxgraph.kernels.cpu.loops import extent, odd_lines
+from jaxgraph.kernels.cpu.sharing import block_rows, cut_evenly
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
 from jaxgraph.kernels.cpu.vector.ir import Index, IrValue
@@ -128,4 +129,5 @@ def choose_mc(target: Target, panels: Panels, rows: int, row_bytes: float) -> in
     else:
         fewest, most = costs.streamed_mc
         size = min(max(budgets.lhs_block / row_bytes, fewest), most)
-    return round_up(ceil_div(rows, math.ceil(rows / size)), mr)
+    usual = round_up(ceil_div(rows, math.ceil(rows / size)), mr)
+    return block_rows(target, usual, mr, panels.batch * panels.count, cut_evenly(rows))

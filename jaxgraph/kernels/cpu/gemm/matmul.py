@@ -143,7 +143,11 @@ def _split_k(scope: CpuScope, form: _ProductForm) -> _ProductForm | None:
     depth, has_groups = product.left.shape[-1], bool(_group_size([product.right]))
     if math.prod(product.shape) >= threads * scope.costs.split_k_sums:
         return None
-    counts = range(4 * threads, 1, -1) if depth >= scope.costs.split_k_depth else ()
+    # The sums make some tasks too, and each further part makes the second kernel longer.
+    sum_tasks = min(max(1, math.prod(product.shape) // scope.costs.split_k_task_sums), threads // 2)
+    counts = (
+        range(4 * threads // max(sum_tasks, 1), 1, -1) if depth >= scope.costs.split_k_depth else ()
+    )
     for count in (count for count in counts if depth % count == 0):
         with suppress(Declined):
             parts = product.split_k(count)

@@ -13,6 +13,7 @@ from jaxgraph.kernels.cpu.expr.nodes import Expr, Name
 from jaxgraph.kernels.cpu.expr.reduction import Reduction, in_passes, per_row, reductions
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import extent
+from jaxgraph.kernels.cpu.sharing import task_elements
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
 from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrValue, Variable
@@ -30,7 +31,7 @@ def write_rows(k: KernelBuilder, results: Sequence[Expr]) -> None:
     count, columns = shape = reductions(results)[0].operand.shape
     loops, tasks = (
         RowLoops(k, results, shape),
-        ceil_div(count * columns, k.target.costs.task_elements),
+        ceil_div(count * columns, task_elements(k.target, count * columns)),
     )
     per_task = round_up(ceil_div(count, tasks), loops.height(k.target, shape))
     k.open_sizes()

@@ -20,7 +20,8 @@ KEY, TASK_FUNCTION, TASKS, SCRATCH_BYTES, THREADS, WOKEN_THREADS, ENTRY_WORDS = 
 _EXTENSION, _API, _CONTEXT, _ARGUMENTS, _RESULTS, _ATTRIBUTES = 1, 2, 3, 7, 12, 20  # a call frame
 _CREATE_ERROR, _SCHEDULE, _POOL_SIZE, _DESTROY_ERROR = 6, 17, 18, 8  # the API's functions
 # A job opens with a copy of the entry. Words that workers contend for have a cache line each.
-_BUFFERS, _CALLERS_CORE, _REFERENCES, _JOINED, _DONE, _SHARES, _LINE = 6, 7, 8, 9, 16, 24, 8
+_BUFFERS, _CALLERS_CORE, _REFERENCES, _JOINED, _DONE, _LINE = 6, 7, 8, 9, 16, 8
+_OPEN, _SHARES = 24, 32  # how many shares have tasks left, and then the next task of each
 _U16 = 7  # no tensor has this type, so such an argument holds the address of one
 # By XLA's number for a type: its bits, and a byte that makes NaN, True or a conspicuous integer.
 _POISONS = {
@@ -203,11 +204,19 @@ def _drain(unit: VectorUnit) -> IrFunction:
     threads, tasks, me = _get(job, THREADS), _get(job, TASKS), _add(job, _JOINED, 1)
     done = Variable(k.lift(0))
     _set(scratch, 0, -1)  # a kernel notes here what its scratch still holds from the last task
-    for turn in k.range(threads):
-        share = (me + turn) % threads
+    turn = Variable(me)
+    # Were each worker to go through all shares, the cost would be the square of their number.
+    for search in k.forever():
+        search.unless((turn.value < me + threads) & (_watch(job, _OPEN) > 0))
+        share = turn.value % threads
+        turn.value += 1
+        counter, end = share * _LINE + _SHARES, (share + 1) * tasks // threads
         for loop in k.forever():
-            task = _add(job, share * _LINE + _SHARES, 1)
-            loop.unless(task < (share + 1) * tasks // threads)
+            loop.unless(_watch(job, counter) < end)
+            task = _add(job, counter, 1)
+            loop.unless(task < end)
+            with k.when(task.equals(end - 1)):
+                _add(job, _OPEN, -1)
             function, buffers = (_get(job, word, type="ptr") for word in (TASK_FUNCTION, _BUFFERS))
             k.call("void", function, buffers, scratch, task)
             done.value += 1
@@ -385,6 +394,7 @@ def _handler(unit: VectorUnit) -> IrFunction:
     tasks, buffers = _get(entry, TASKS), _at(job, words)
     header: dict[int, Index] = {word: _get(entry, word) for word in range(ENTRY_WORDS)}
     header |= {THREADS: threads, _REFERENCES: threads, _JOINED: 0, _BUFFERS: buffers, _DONE: 0}
+    header[_OPEN] = threads
     for word, value in header.items():
         _set(job, word, value)
     for share in k.range(threads):

@@ -41,6 +41,7 @@ class Costs:
     product_task: int  # a shorter task spends too much on its start
     stencil_task: int
     task_elements: int  # that a task of a streaming kernel should move
+    block_start_rows: int  # what reading the weights once more costs a block, in rows of work
     product_tasks_per_thread: int
     depthwise_tasks_per_thread: int
     gradient_tasks_per_thread: int
@@ -57,6 +58,7 @@ class Costs:
     many_rows: int  # past this, several blocks of rows would each pack the same weights
     split_k_depth: int  # that repays a second kernel
     split_k_sums: int  # for each thread, under which there are too few to share
+    split_k_task_sums: int  # that make a task of their own
     attention_task_tiles: int
     attention_panel_wait: float  # for keys that come from L2, in rows of work
     attention_gradient_rows: int  # in a block, whose scores are kept whole
@@ -119,6 +121,7 @@ ZEN5 = Costs(
     product_task=20_000,
     stencil_task=10_000,
     task_elements=1 << 15,
+    block_start_rows=4,
     product_tasks_per_thread=32,
     depthwise_tasks_per_thread=8,
     gradient_tasks_per_thread=4,
@@ -133,6 +136,7 @@ ZEN5 = Costs(
     many_rows=400,
     split_k_depth=8192,
     split_k_sums=512,
+    split_k_task_sums=64,
     attention_task_tiles=16,
     attention_panel_wait=0.15,
     attention_gradient_rows=96,
