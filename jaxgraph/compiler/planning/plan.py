@@ -167,7 +167,7 @@ def _in_order(graph: Graph, generated: Sequence[Step]) -> list[Step]:
     """Every op's step: a generated one in the place of its last op, and XLA's for the rest."""
     positions = {op.id: n for n, op in enumerate(graph.ops)}
     made = {t.id for step in generated for t in step.outputs}
-    plain = [step for step in xla_steps(graph) if not any(t.id in made for t in step.outputs)]
+    plain = xla_steps(graph, made)
     ranks, following = {step: positions[step.ops[0].id] for step in plain}, 0
     for step in reversed(generated):  # one that only prepares operands goes with its kernel
         if any(t.id in graph.tensors for t in step.outputs):

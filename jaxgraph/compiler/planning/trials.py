@@ -91,7 +91,7 @@ def _completed(scope: Scope, ops: Sequence[Op], own: Sequence[Step]) -> list[Ste
     """`own`, in the place of its last op among XLA's steps for what it does not write."""
     made = {t.id for step in own for t in step.outputs}
     part = replace(scope.graph, ops=tuple(ops))
-    plain = [step for step in xla_steps(part) if not any(t.id in made for t in step.outputs)]
+    plain = xla_steps(part, made)
     end = max((scope.positions[op.id] for step in own for op in step.ops), default=-1)
     before = [step for step in plain if scope.positions[step.ops[0].id] <= end]
     return [*before, *own, *plain[len(before) :]]

@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from jaxgraph.graph import Op, Shape, Tensor
 from jaxgraph.kernels.candidate import Candidate, Declined
-from jaxgraph.kernels.cpu.expr.from_jaxpr import interpret
 from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.scope import CpuScope, rounded_to_8_bits
 from jaxgraph.kernels.scope import REACH
@@ -101,7 +100,7 @@ class Region:
             for tensor, variable in zip(op.inputs, closed.jaxpr.invars, strict=True)
         ]
         self.add(op)
-        return interpret(closed, operands, rounds=op.kind == "TypeCast")
+        return self.scope.results(op, operands)
 
     def follow(self, seeds: Mapping[Tensor, Expr], finish: Callable[[Tensor, Expr], T]) -> T:
         """Take as many elementwise ops after `seeds` as end in one tensor that `finish` accepts."""

@@ -1,6 +1,6 @@
 """A graph as the CPU's kernels see it."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,7 @@ _FEW_TERMS = 16  # an op may spell out a reduction of so many
 class CpuScope(Scope):
     target: Target
     winograd: bool | str
-    traced: dict[Hashable, Any]  # remembers the jaxpr of each op
+    traced: dict[Hashable, Any]  # remembers the jaxpr of each op, and its results
     reducing: dict[int, bool]  # and by op id, what `reduces` found
 
     @property
@@ -54,7 +54,7 @@ class CpuScope(Scope):
     def reduces(self, op: Op) -> bool:
         """Whether its results hold a reduction. Declines an op that has no expression."""
         if op.id not in self.reducing:
-            results = interpret(self.jaxpr(op), [self.load(t) for t in op.inputs])
+            results = self.results(op, [self.load(t) for t in op.inputs])
             self.reducing[op.id] = bool(reductions(results))
         return self.reducing[op.id]
 
@@ -65,6 +65,13 @@ class CpuScope(Scope):
         if len(op.outputs) != 1 or (traits.built_in and (traits.product or is_long)):
             return False
         return not self.reduces(op)
+
+    def results(self, op: Op, operands: Sequence[Expr]) -> list[Expr]:
+        """Several families ask for the same ones. Only a TypeCast rounds to a 16-bit type."""
+        closed = self.jaxpr(op)
+        if (key := (id(closed), *operands)) not in self.traced:
+            self.traced[key] = interpret(closed, operands, rounds=op.kind == "TypeCast")
+        return list(self.traced[key])
 
     def jaxpr(self, op: Op) -> Any:
         types = [(t.dtype, t.shape, t.order) for t in (*op.inputs, *op.outputs)]
