@@ -244,11 +244,15 @@ class _Analogy:
             raise _Differs
 
     def _require_same_order(self, anchor_then: int, anchor_now: int) -> None:
-        """Ops may lie further apart or closer, as long as neighbours stay neighbours."""
+        """Ops may lie further apart or closer, as long as neighbours stay neighbours.
+
+        One that both places share, such as a mask's, has no distance to keep.
+        """
         pairs = sorted({*self._positions, (anchor_then, anchor_now)})
         for (then, now), (next_then, next_now) in itertools.pairwise(pairs):
             is_in_order = then < next_then and now < next_now
-            if not is_in_order or (next_then - then > REACH) != (next_now - now > REACH):
+            is_as_near = (next_then - then > REACH) == (next_now - now > REACH) or then == now
+            if not (is_in_order and is_as_near):
                 raise _Differs
 
     def _op(self, op_id: int) -> Op:

@@ -224,7 +224,8 @@ class Call:
             return self.known(value) if form == "known" or folds else value.traced
 
         # JAX would trace each of its functions anew at each shape. An op that folds has no loops.
-        with np.errstate(all="ignore"), jax.disable_jit() if entry.folds else nullcontext():
+        is_plain = entry.folds and not folds
+        with np.errstate(all="ignore"), jax.disable_jit() if is_plain else nullcontext():
             returned = entry.function(*map(operand, arguments, forms), **keywords)
         listed = returned if isinstance(returned, list | tuple) else [returned]
         results = [None if x is None else Value.of(x) for x in listed]
