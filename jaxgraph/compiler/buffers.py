@@ -92,6 +92,12 @@ class _Lines:
         self.__array_interface__ = self.words.view(ADDRESS.dtype).__array_interface__
 
 
+def address_table(arrays: Sequence[jax.Array], device: Device) -> jax.Array:
+    """Pairs of words, and a last one of zeros. The caller keeps `arrays` alive."""
+    addresses = np.array([*(array.unsafe_buffer_pointer() for array in arrays), 0], np.uint64)
+    return private_copy(addresses.view(np.uint32).reshape(-1, 2), device)
+
+
 def needs_staging(array: Any, by_address: bool) -> bool:
     """Whether `array` would be copied into fresh pages before it is read."""
     return (

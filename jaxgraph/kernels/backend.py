@@ -9,7 +9,7 @@ import jax
 from jaxgraph.graph import Op
 from jaxgraph.kernels.candidate import Candidate, Loser
 from jaxgraph.kernels.scope import Scope
-from jaxgraph.kernels.step import CodeCache, Step
+from jaxgraph.kernels.step import CodeCache, Joining, Step
 
 
 class Backend(Protocol):
@@ -36,7 +36,9 @@ class Backend(Protocol):
     ) -> list[jax.Array]:
         """While tracing: arrays of any content, which XLA makes only `after` some others."""
 
-    def with_arena(self, steps: Sequence[Step], kept: Collection[int]) -> Sequence[Step]:
+    def with_arena(
+        self, steps: Sequence[Step], kept: Collection[int], joining: Joining | None = None
+    ) -> Sequence[Step]:
         """Steps for one executable that give the same `kept` tensors, with fewer page faults."""
 
     def compiling_ahead(self, cache: CodeCache) -> AbstractContextManager[None]:

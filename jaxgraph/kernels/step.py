@@ -64,6 +64,14 @@ class Step:
         return f"ops_{'_'.join(str(op.id) for op in self.ops)}.{self.impl}"
 
 
+@dataclass(frozen=True)
+class Joining:
+    """Lets a backend make one step of several. The HLO then no longer shows each kernel."""
+
+    constants: Sequence[int]  # ids of tensors that stay where they are, which a step need not take
+    table: Tensor  # what it takes instead: their addresses, as pairs of words
+
+
 def with_inner(steps: Iterable[Step]) -> Iterator[Step]:
     """Each step, followed by those of its bodies."""
     for step in steps:

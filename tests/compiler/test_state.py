@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernel_harness import needs_kernels
+from kernel_harness import needs_kernels, seeded
 
 import jaxgraph
 from jaxgraph.compiler.execution import schedule
@@ -189,3 +189,37 @@ def test_a_query_that_a_finite_mask_leaves_no_key_weighs_them_all():
     ]
     y = jaxgraph.jit(step, donate_argnums=(3, 4))(*map(jnp.array, arguments))[0]
     np.testing.assert_allclose(y, jax.jit(step)(*arguments)[0], atol=2e-6)
+
+
+@seeded(6)
+def test_joined_launches_read_the_state_before_it_is_overwritten(rng):
+    b, values = jaxgraph.Builder(), np.random.default_rng(0)
+    held = [b.input(f"old{n}", [64, 80]) for n in range(3)]
+    x, at = b.input("x", [64, 80]), b.input("at", [], "s32")
+    weights = b.constant("w", [80, 80])
+    pool, successors = [x, *held], []
+    for n, old in enumerate(held):
+        for _ in range(3):
+            source = rng.choice(pool)
+            pool.append(b.op("Tanh", source @ weights) + rng.choice([source, *held]))
+        if rng.random() < 0.5:
+            new = b.op("DynamicUpdateSlice", old, pool[-1][:3] * 2.0, at, axes=[0])
+        else:
+            new = old * 0.5 + pool[-1]
+        successors.append(new.named(f"new{n}"))
+        pool.append(new)
+    graph = b.build((pool[-1] @ weights + held[0]).named("y"), *successors)
+    constants = {"w": values.normal(0, 0.1, weights.shape).astype("f4")}
+    pairs = dict(zip(held, successors, strict=True))
+    program = jaxgraph.compile(graph, constants, state=pairs)
+    plain = jaxgraph.compile(graph, constants, kernels="xla")
+    state = {old.id: np.zeros(old.shape, "f4") for old in held}
+    for position in (5, 63, -2):
+        inputs = {x.id: values.normal(size=x.shape).astype("f4"), at.id: np.int32(position)}
+        inputs = {t.id: inputs[t.id] for t in program.inputs}
+        wanted = plain(inputs | state)
+        state = {old.id: np.asarray(wanted.pop(new.id)) for old, new in pairs.items()}
+        for got, expected in ((program(inputs), wanted), (program.read_state(), state)):
+            assert got.keys() == expected.keys()
+            for i in got:
+                np.testing.assert_allclose(got[i], expected[i], atol=2e-4)

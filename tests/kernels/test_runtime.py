@@ -16,7 +16,7 @@ from jaxgraph.graph import DType
 from jaxgraph.kernels.candidate import Declined
 from jaxgraph.kernels.cpu import backend
 from jaxgraph.kernels.cpu.reduce import match
-from jaxgraph.kernels.cpu.runtime.scheduler import KEPT_SCRATCH
+from jaxgraph.kernels.cpu.runtime.memory import KEPT_SCRATCH
 
 pytestmark = needs_kernels
 LIBC = ctypes.CDLL(None)
@@ -148,3 +148,16 @@ def test_code_goes_with_its_program_and_can_come_back():
 def test_an_unknown_ffi_leaves_everything_to_xla(monkeypatch):
     monkeypatch.setattr(backend, "ffi_is_known", lambda: False)
     assert set(implementations(layers.ffn(33, 40))) == {"xla"}
+
+
+def test_consecutive_launches_are_one_call_that_takes_no_constants():
+    b = Builder()
+    x = y = b.input("x", [4, 96])
+    for n in range(12):
+        y = b.op("Tanh", y @ b.constant(f"w{n}", [96, 96]))
+    program, inputs = prepared(b.build(y))
+    bound = program.bind(inputs)
+    np.testing.assert_array_equal(result(program, inputs), *bound.outputs().values())
+    (partition,) = bound.executable.partitions
+    assert partition.plain().as_text().count(" custom-call(") == 1
+    assert [t.id for t in partition.plain_inputs[1:]] == [x.id]

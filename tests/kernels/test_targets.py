@@ -15,7 +15,7 @@ import jaxgraph.kernels
 from jaxgraph.graph import DType
 from jaxgraph.kernels.cpu import backend
 from jaxgraph.kernels.cpu.expr.nodes import Table
-from jaxgraph.kernels.cpu.runtime import jit, scheduler
+from jaxgraph.kernels.cpu.runtime import handler, jit
 from jaxgraph.kernels.cpu.target import arm, x86
 from jaxgraph.kernels.cpu.target.host import host
 from jaxgraph.kernels.cpu.target.microkernel import MicroKernel
@@ -102,7 +102,7 @@ def test_one_file_knows_each_architecture(name, words):
 
 def test_the_scheduler_compiles_for_arm():
     target = arm.described()
-    assert "CNTFRQ_EL0" in jit.assembly(scheduler.scheduler_module(target.unit), target)
+    assert "CNTFRQ_EL0" in jit.assembly(handler.handler_module(target.unit), target)
 
 
 @pytest.mark.skipif(not qemu.is_installed(), reason="needs qemu-user and a linker for AArch64")

@@ -73,6 +73,8 @@ class Executable:
             generated_code([*self.plan.folded, *self.plan.steps]) - self._unloaded
         )
         self._take(constants, disk)
+        for partition in self.partitions:
+            partition.constants = frozenset(self.constants)
         self._folds: Folds = {}  # for `with_constants`
         self.transfers = find_transfers(self.partitions)
         self.placed = any(partition.device != self.device for partition in self.partitions)
@@ -183,8 +185,15 @@ class Executable:
         kept = {t.id for t in self.plan.graph.outputs}
         schedule = []
         for partition, resident in zip(self.partitions, self.resident, strict=True):
-            reads, writes = [t.id for t in partition.inputs], [t.id for t in partition.outputs]
-            spent = [i for i in reads if last_reader[i] is partition and i not in kept]
+            reads, writes = (
+                [t.id for t in partition.plain_inputs],
+                [t.id for t in partition.outputs],
+            )
+            spent = [i for i in reads if last_reader.get(i) is partition and i not in kept]
+            if (table := partition.joining.table).id in reads:
+                constants = [resident[i] for i in partition.joining.constants]
+                resident = {i: array for i, array in resident.items() if i in reads}
+                resident[table.id] = buffers.address_table(constants, partition.device)
             compiled, recycler = partition.plain(), self._recyclers.get(partition)
             if recycler:
                 recycler.prepare()

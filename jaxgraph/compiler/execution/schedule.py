@@ -44,7 +44,7 @@ def run_schedule(
         if copies is None:
             results = compiled(*operands)
         else:
-            operands = _deliver(partition, operands, transfers, copies)
+            operands = _deliver(partition, operand_keys, operands, transfers, copies)
             results = _run_observed(partition, compiled, operands)
         if waits or recycler:
             finish(results)
@@ -77,12 +77,18 @@ def _run_observed(
 
 
 def _deliver(
-    partition: Partition, operands: Sequence[Any], transfers: Sequence[Transfer], copies: Copies
+    partition: Partition,
+    keys: Sequence[Hashable],
+    operands: Sequence[Any],
+    transfers: Sequence[Transfer],
+    copies: Copies,
 ) -> list[jax.Array]:
     """`operands` on the partition's device. `copies` holds what this run has moved so far."""
     arriving = {each.tensor.id: each for each in transfers if each.reader is partition}
     delivered = list(operands)
-    for position, tensor in enumerate(partition.inputs):
+    positions = {key: position for position, key in enumerate(keys)}
+    for tensor in (t for t in partition.inputs if t.id in positions):
+        position = positions[tensor.id]
         key = (tensor.id, partition.device)
         if key in copies:
             delivered[position] = copies[key]

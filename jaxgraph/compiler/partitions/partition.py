@@ -20,15 +20,16 @@ from jaxgraph.compiler.devices import Device
 from jaxgraph.compiler.partitions import workspace
 from jaxgraph.compiler.planning.tracing import trace
 from jaxgraph.compiler.xla import xla_options
-from jaxgraph.graph import FpMath, Op, Order, Tensor
+from jaxgraph.graph import DType, FpMath, Op, Order, Tensor
 from jaxgraph.kernels.backends import backend_for
 from jaxgraph.kernels.orders import to_logical, to_physical
-from jaxgraph.kernels.step import ADDRESS, SCOPE, Step
+from jaxgraph.kernels.step import ADDRESS, SCOPE, Joining, Step
 from jaxgraph.ops import storage, traits_of
 from jaxgraph.ops.opaque import equation_of, needs_x64, x64_if
 
 Originals = dict[Hashable, tuple[jax.stages.Compiled, list[str]]]  # each with its steps' scopes
 _ids = itertools.count(100_000)
+_TABLE_ID = -1 << 62  # below that of any temporary
 
 
 @dataclass(eq=False)
@@ -51,6 +52,7 @@ class Partition:
     planning_ms: float = 0.0  # its share of generating kernels and folding constants
     compile_ms: float = 0.0  # in XLA
     addressed: frozenset[int] = frozenset()  # inputs that a plain call passes by their addresses
+    constants: frozenset[int] = frozenset()  # inputs that are the same arrays in each call
     recycled: bool = False  # whether a plain call passes buffers for the outputs
     on_compile: "Callable[[Partition], None] | None" = field(default=None, repr=False)
     _forms: dict[tuple[bool, bool, bool], jax.stages.Compiled] = field(
@@ -72,10 +74,13 @@ class Partition:
 
     def spec(self, tensor: Tensor) -> jax.ShapeDtypeStruct:
         logical = storage.spec(tensor)
-        shape = (*(tensor.shape[a] for a in self.orders[tensor.id]), *logical.shape[tensor.rank :])
+        shape = (*(tensor.shape[a] for a in self._order(tensor)), *logical.shape[tensor.rank :])
         return jax.ShapeDtypeStruct(
             shape, logical.dtype, sharding=make_single_device_sharding(self.device)
         )
+
+    def _order(self, tensor: Tensor) -> Order:
+        return tensor.order if tensor is self.joining.table else self.orders[tensor.id]
 
     def traced(
         self,
@@ -88,25 +93,26 @@ class Partition:
 
         Buffers of `spare_bytes` for its workspace follow those, and come back after the outputs.
         """
+        inputs = self.plain_inputs if in_arena else self.inputs
 
         def partition(*arrays: jax.Array) -> list[jax.Array]:
-            given = zip(self.inputs, arrays, strict=False)
-            values = {t.id: to_logical(array, self.orders[t.id]) for t, array in given}
+            given = zip(inputs, arrays, strict=False)
+            values = {t.id: to_logical(array, self._order(t)) for t, array in given}
             trace(self._steps_in_arena if in_arena else self.steps, values)
             results = [to_physical(values[t.id], self.orders[t.id]) for t in self.outputs]
             return results + self._unwritten(spare, after=results) if spare else results
 
         # JAX's own persistent cache tells modules apart by name, but not by their scopes.
         partition.__name__ += f"_{zlib.crc32(repr(self._scopes).encode()):08x}"
-        specs = [self.spec(t) for t in (*self.inputs, *(self.outputs if reuse else ()))]
-        for n, tensor in enumerate(self.inputs):
+        specs = [self.spec(t) for t in (*inputs, *(self.outputs if reuse else ()))]
+        for n, tensor in enumerate(inputs):
             if by_address and tensor.id in self.addressed:
                 specs[n] = specs[n].update(shape=ADDRESS.shape, dtype=ADDRESS.dtype)
         spare = [specs[0].update(shape=(size,), dtype=np.uint8) for size in spare_bytes]
         specs += spare
         return jax.jit(
             partition,
-            donate_argnums=range(len(self.inputs) - self.donated, len(specs)),
+            donate_argnums=range(len(inputs) - self.donated, len(specs)),
             keep_unused=True,
             out_shardings=make_single_device_sharding(self.device),
         ).trace(*specs)
@@ -142,6 +148,19 @@ class Partition:
         return self._form((self.recycled, bool(self.addressed), bool(self.arena_bytes)))
 
     @cached_property
+    def plain_inputs(self) -> tuple[Tensor, ...]:
+        """What that form takes. Each operand costs a call time, so a table stands for constants."""
+        read = {t.id for step in self._steps_in_arena for t in step.inputs}
+        if self.joining.table.id not in read:
+            return self.inputs
+        return self.joining.table, *(t for t in self.inputs if t.id in read)
+
+    @cached_property
+    def joining(self) -> Joining:
+        constants = [t.id for t in self.inputs if t.id in self.constants]
+        return Joining(constants, Tensor(_TABLE_ID, DType.u32, (len(constants) + 1, 2)))
+
+    @cached_property
     def arena_bytes(self) -> int:
         """Of the intermediates that a plain call keeps outside XLA's memory."""
         return max(step.arena_bytes for step in self._steps_in_arena)
@@ -151,7 +170,9 @@ class Partition:
         equations = filter(None, map(equation_of, self.ops))
         if any(each.calls_python for each in equations):  # an exception would strand the arena
             return self.steps
-        return backend_for(self.device).with_arena(self.steps, {t.id for t in self.outputs})
+        return backend_for(self.device).with_arena(
+            self.steps, {t.id for t in self.outputs}, self.joining
+        )
 
     def allocator(self) -> jax.stages.Compiled:
         """Gives fresh buffers for the outputs."""
@@ -200,7 +221,7 @@ class Partition:
         steps = [(x.key, [t.id for t in (*x.inputs, *x.outputs)]) for x in self.steps]
         ports = [(t.id, t.type, self.orders[t.id]) for t in (*self.inputs, *self.outputs)]
         passing = reuse, in_arena, self.donated, sorted(self.addressed) if by_address else None
-        return steps, ports, len(self.inputs), self.fpmath, passing
+        return steps, ports, self.joining.constants, len(self.inputs), self.fpmath, passing
 
     def _compile(
         self, reuse: bool, by_address: bool, in_arena: bool, spare_bytes: Sequence[int] = ()

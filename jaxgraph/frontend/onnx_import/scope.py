@@ -2,9 +2,10 @@
 
 import zlib
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -201,9 +202,18 @@ class Call:
         results = dict(zip(wanted, scope.run(function, list(wanted.values())), strict=True))
         return [results.get(n) for n in range(len(function.outputs))]
 
-    def _apply(
-        self, entry: OnnxOp, arguments: Sequence[Value | None], attributes: Mapping[str, Any]
-    ) -> list[Value | None]:
+    def in_numpy(self) -> Callable[..., Any] | None:
+        """The node as a function of NumPy's arrays, if its op takes those."""
+        node = self.proto
+        if not (entry := OPS.get((functions.domain_of(node), node.op_type))):
+            return None
+        forms = [entry.form(n) for n in range(len(node.inputs))]
+        if "value" in forms or ("traced" in forms and not entry.folds):
+            return None
+        attributes = {name: _plain(each) for name, each in node.attributes.items()}
+        return partial(entry.function, **self._keywords(entry, attributes))
+
+    def _keywords(self, entry: OnnxOp, attributes: Mapping[str, Any]) -> dict[str, Any]:
         keywords = dict(attributes)
         for name, value in attributes.items():
             if not entry.takes(name):
@@ -213,6 +223,12 @@ class Call:
                 keywords[name] = Value.of(np.array(value)) if is_value else np.array(value)
         if "node" in entry.parameters:
             keywords["node"] = self
+        return keywords
+
+    def _apply(
+        self, entry: OnnxOp, arguments: Sequence[Value | None], attributes: Mapping[str, Any]
+    ) -> list[Value | None]:
+        keywords = self._keywords(entry, attributes)
         forms = [entry.form(n) for n in range(len(arguments))]
         data = [x for x, form in zip(arguments, forms, strict=True) if x and form == "traced"]
         may_fold = entry.folds and all(x.is_small for x in data)

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from jaxgraph.frontend.onnx_import.decoder.model import OnnxDecoder
 from jaxgraph.frontend.onnx_import.ops.signals import draws_anew
 from jaxgraph.frontend.onnx_import.translate import NeedsValue, missing_ops, to_graph
 from jaxgraph.frontend.open_axes import shape_of, trace_at, with_dims
@@ -73,9 +74,6 @@ class OnnxTemplate:
             return self._traces[key]
 
     def decoder(self, state: Mapping[int, int]) -> Decoder | None:
-        # Only here, as ONNX's evaluator is slow to import.
-        from jaxgraph.frontend.onnx_import.decoder.model import OnnxDecoder
-
         decoder = OnnxDecoder(self._model, self.ports, state, self._renumbered)
         return decoder if decoder.axes else None
 

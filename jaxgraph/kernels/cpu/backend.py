@@ -23,7 +23,7 @@ from jaxgraph.kernels.cpu.runtime.unwritten import unwritten
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.target.host import host
 from jaxgraph.kernels.scope import Scope
-from jaxgraph.kernels.step import CodeCache, Step
+from jaxgraph.kernels.step import CodeCache, Joining, Step
 
 if TYPE_CHECKING:
     from jaxgraph.kernels.cpu.families import Families
@@ -61,8 +61,10 @@ class CpuBackend:
             return [jnp.zeros(spec.shape, spec.dtype) for spec in specs]
         return unwritten(self._target, specs, cache, after)
 
-    def with_arena(self, steps: Sequence[Step], kept: Collection[int]) -> Sequence[Step]:
-        return with_arena(after_their_readers(steps), kept)
+    def with_arena(
+        self, steps: Sequence[Step], kept: Collection[int], joining: Joining | None = None
+    ) -> Sequence[Step]:
+        return with_arena(after_their_readers(steps), kept, joining)
 
     def compiling_ahead(self, cache: CodeCache) -> AbstractContextManager[None]:
         return compiling_ahead(self._target.threads, cache) if self._target else nullcontext()

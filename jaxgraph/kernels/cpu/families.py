@@ -21,6 +21,7 @@ from jaxgraph.kernels.cpu.elementwise.chain import elementwise
 from jaxgraph.kernels.cpu.elementwise.concat import concatenation
 from jaxgraph.kernels.cpu.elementwise.scatter import scatter_add
 from jaxgraph.kernels.cpu.elementwise.updates import several_results
+from jaxgraph.kernels.cpu.elementwise.window import window_update
 from jaxgraph.kernels.cpu.expr.reduction import REDUCING_PRIMITIVES
 from jaxgraph.kernels.cpu.gemm.matmul import gated_matmul, matmul
 from jaxgraph.kernels.cpu.ordered.running_sum import running_sum
@@ -109,6 +110,8 @@ def _families(scope: CpuScope, op: Op) -> Sequence[_Matcher]:
         return _FAMILIES[op.kind]
     if op.kind == "Concat":
         return [concatenation]
+    if op.kind == "DynamicUpdateSlice":
+        return [window_update]
     if op.kind == "Scatter":
         return [scatter_add, elementwise]
     is_large_reduction = _is_large_reduction(scope, op)
@@ -138,7 +141,12 @@ def _preferring(joint: _Matcher, plain: _Matcher) -> _Matcher:
 def _is_large_reduction(scope: CpuScope, op: Op) -> bool:
     """A user's op need not declare that it reduces, so its jaxpr has the last word."""
     largest = max((t.size for t in op.inputs), default=0)
-    if not traits_of(op).may_reduce or largest < scope.costs.least_reduction:
+    least = (
+        scope.costs.least_norm
+        if traits_of(op).normalizes == "rows"
+        else scope.costs.least_reduction
+    )
+    if not traits_of(op).may_reduce or largest < least:
         return False
     return any(each.primitive.name in REDUCING_PRIMITIVES for each in scope.jaxpr(op).eqns)
 

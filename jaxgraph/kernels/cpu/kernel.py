@@ -16,7 +16,7 @@ from jaxgraph.kernels.cpu.expr.view import View, offset_along
 from jaxgraph.kernels.cpu.runtime.calls import KernelCall
 from jaxgraph.kernels.cpu.runtime.code import Code
 from jaxgraph.kernels.cpu.runtime.jit import UNOPTIMISED
-from jaxgraph.kernels.cpu.runtime.scheduler import KEPT_SCRATCH
+from jaxgraph.kernels.cpu.runtime.memory import KEPT_SCRATCH
 from jaxgraph.kernels.cpu.runtime.sizes import OpenSizes
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.vector.indices import may_exceed_one, round_up, unravel
@@ -115,6 +115,11 @@ class KernelBuilder(IrFunction):
                     continue
                 if readers[donor] == [(root, store.place.view)]:
                     self._overwritten.setdefault(donor, output)
+
+    def overwrite(self, donor: Tensor, output: Tensor) -> None:
+        """`output` starts as `donor`, in the same buffer. The kernel must not read `donor`."""
+        self._overwritten[donor.id] = output
+        self.buffer(donor)
 
     def scratch(self, dtype: DType, elements: int) -> Pointer:
         """Memory of this thread's own, on a cache line, with a vector's slack at its end."""

@@ -16,7 +16,7 @@ from jaxgraph.kernels.gpu.convolution import cudnn_weights_order, half_convoluti
 from jaxgraph.kernels.gpu.quantized import quantized_product, shielded_product
 from jaxgraph.kernels.gpu.scope import GpuScope
 from jaxgraph.kernels.scope import Scope
-from jaxgraph.kernels.step import CodeCache, Step
+from jaxgraph.kernels.step import CodeCache, Joining, Step
 from jaxgraph.ops import traits_of
 
 Route = Callable[[GpuScope, Op], Iterable[Candidate]]
@@ -53,7 +53,9 @@ class GpuBackend:
     ) -> list[jax.Array]:
         return [jnp.zeros(spec.shape, spec.dtype) for spec in specs]
 
-    def with_arena(self, steps: Sequence[Step], kept: Collection[int]) -> Sequence[Step]:
+    def with_arena(
+        self, steps: Sequence[Step], kept: Collection[int], joining: Joining | None = None
+    ) -> Sequence[Step]:
         return steps
 
     def compiling_ahead(self, cache: CodeCache) -> AbstractContextManager[None]:

@@ -1,18 +1,20 @@
 """What a decoder computes from the length of its past: masks, positions and shapes.
 
 Exporters spell these in endless ways, and they are small. So the host computes them for each call
-at their true sizes, with ONNX's own evaluator, and the compiled graph takes them as inputs.
+at their true sizes, in NumPy, and the compiled graph takes them as inputs.
 """
 
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx.reference import ReferenceEvaluator
 
 from jaxgraph.frontend.onnx_import.functions import Opsets
+from jaxgraph.frontend.onnx_import.scope import Call, Scope, Trace
 from jaxgraph.frontend.onnx_import.values import Known
 from jaxgraph.graph import GraphError
 from jaxgraph.graph.templates import NoFixedCache
@@ -40,8 +42,9 @@ class Recipe:
 class Recipes:
     """Equal ones are one object, so that what each layer repeats is computed once."""
 
-    def __init__(self, opsets: Opsets) -> None:
-        self._opsets, self._made = dict(opsets), dict[Hashable, Recipe]()
+    def __init__(self, model: ir.Model, opsets: Opsets) -> None:
+        self._scope = Scope(Trace(model, {}, {}), ChainMap(), opsets)  # which keeps no tracer alive
+        self._made: dict[Hashable, Recipe] = {}
 
     def constant(self, x: Known) -> Recipe:
         key = (x.dtype, x.shape, x.tobytes()) if x.size <= _SMALL else id(x)
@@ -78,13 +81,24 @@ class Recipes:
                 self._made[key, n] = recipe
         return [self._made[key, n] for n in range(len(node.outputs))]
 
+    def _function(self, node: ir.Node, sample: Sequence[Known | None]) -> Callable[..., Any]:
+        """Our own op if it stays in NumPy, which is the quicker, and else ONNX's evaluator."""
+        own = Call(self._scope, node).in_numpy()
+        if own and isinstance(own(*sample), np.ndarray | np.generic):
+            return lambda *operands: [own(*operands)]
+        from onnx.reference import ReferenceEvaluator  # which is slow to import
+
+        evaluator: Any = ReferenceEvaluator(ir.to_proto(node), dict(self._scope.opsets))
+        return partial(evaluator.rt_nodes_[0].run)
+
     def _evaluated(self, node: ir.Node, operands: tuple[Recipe | None, ...]) -> list[Recipe]:
         given = [x for x in operands if x]
+        samples = [[x.samples[n] if x else None for x in operands] for n in range(len(PROBES))]
         try:
-            run = ReferenceEvaluator(ir.to_proto(node), self._opsets).rt_nodes_[0].run
             with np.errstate(all="ignore"):
-                probed = [run(*(x and x.samples[n] for x in operands)) for n in range(2)]
-        except Exception as error:  # the evaluator has no type of its own for them
+                run = self._function(node, samples[0])
+                probed = [run(*each) for each in samples]
+        except Exception as error:  # ONNX's evaluator has no type of its own for them
             raise NoFixedCache(f"node {node.name!r} fails on a short past: {error}") from error
         pairs = [(np.asarray(x), np.asarray(y)) for x, y in zip(*probed, strict=True)]
         measures = node.op_type in ("Shape", "Size")

@@ -62,7 +62,7 @@ class FixedCaches:
 
     def run(self, scope: Scope, graph: ir.Graph) -> tuple[dict[str, Value], dict[str, Value]]:
         """In the place of `run_until_asked`. It asks for nothing."""
-        self._scope, self._recipes = scope, Recipes(scope.opsets)
+        self._scope, self._recipes = scope, Recipes(scope.trace.model, scope.opsets)
         self._length = named_input(LENGTH, (), np.dtype(np.int32))
         for port in (x for x in graph.inputs if x.name in self._caches):
             self._pasts[scope.read(port)] = self._caches[port.name or ""]

@@ -108,7 +108,13 @@ def squeeze(x: Either, axes: Known | None = None) -> Either:
 
 @op("Unsqueeze", folds=True, invertible=True)
 def unsqueeze(x: Either, axes: Known) -> Either:
-    return x.reshape(np.expand_dims(np.broadcast_to(0, x.shape), ints(axes)).shape)
+    shape, rank = list(x.shape), x.ndim + axes.size
+    places = {resolve_axis(axis, rank) for axis in ints(axes)}
+    if len(places) < axes.size:
+        raise GraphError(f"the axes {ints(axes)} repeat")
+    for axis in sorted(places):
+        shape.insert(axis, 1)
+    return x.reshape(shape)
 
 
 @op("Transpose", folds=True)

@@ -19,7 +19,6 @@ from jaxgraph.kernels.cpu.attention.rows import (
     store_block,
     values_times_zero,
 )
-from jaxgraph.kernels.cpu.expr.nodes import Expr
 from jaxgraph.kernels.cpu.gemm.in_place import add_along
 from jaxgraph.kernels.cpu.gemm.lhs import Matrix
 from jaxgraph.kernels.cpu.gemm.panels import Panels
@@ -27,6 +26,7 @@ from jaxgraph.kernels.cpu.gemm.tile import Tile
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import live
 from jaxgraph.kernels.cpu.scope import CpuScope
+from jaxgraph.kernels.cpu.summation import run_length
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.target.microkernel import TileShape
 from jaxgraph.kernels.cpu.vector import math as fn
@@ -37,6 +37,7 @@ from jaxgraph.kernels.step import Step
 
 _LEAST_KEYS = 64  # in a task's part
 _MOST_PARTS = 64
+_BLOCK = 16  # keys. So few keep both streams busy, unless a sum would have too many blocks
 
 
 def is_decoding(target: Target, problem: Attention) -> bool:
@@ -79,7 +80,7 @@ def _row_size(lanes: int, columns: int) -> int:
 
 
 class _Part:
-    """Some keys of one batch. While it works on a block, it draws in the next."""
+    """Some keys of one batch. Each half of the work on a block draws in half of the next."""
 
     def __init__(self, k: KernelBuilder, problem: Attention, batch: Index, memory: Pointer) -> None:
         (batches, rows, depth), (_, columns, keys) = problem.queries.shape, problem.values.shape
@@ -90,7 +91,7 @@ class _Part:
         self.keys = Panels([operand], k.target.f32, TileShape(rows, 1), k.lanes)
         queries = Matrix(problem.queries, self.keys, rows).pack(k, batch, 0, stale=True)
         self.queries = [queries.row(i) for i in range(rows)]
-        self.block = round_up(ceil_div(k.target.budgets.row_block, max(depth, columns)), k.lanes)
+        self.block = round_up(max(_BLOCK, ceil_div(keys, run_length(_BLOCK))), k.lanes)
         self.scores = [k.scratch(DType.f32, self.block) for _ in range(rows)]
         self.rows = [memory + i * _row_size(k.lanes, columns) for i in range(rows)]
 
@@ -112,8 +113,8 @@ class _Part:
         peaks = [Variable(row.load()) for row in self.rows]
         for key in k.range(0, count, k.lanes):
             first, tile = start + key, Tile(k, keys.microkernel, keys.tile)
-            for ahead in k.range(first, first + k.lanes):
-                self._draw(problem.values.swapped, ahead)
+            for n in k.range(k.lanes // 2):
+                self._draw(start + key // 2 + n, 0, 1)
             add_along(k, tile, self.queries, keys, self.batch, first // k.lanes, (0, keys.steps))
             lanes = Lanes(-1, k.min(count - key, k.lanes))
             for i, _, total in tile:
@@ -148,7 +149,8 @@ class _Part:
         for column in k.range(0, columns, width):
             tile = Tile(k, microkernel, TileShape(rows, width // k.lanes))
             for key in k.range(count):
-                self._draw(self.problem.keys, start + self.block + key, column // width, width)
+                share = column // width * 2 + key % 2
+                self._draw(start + (self.block + key) // 2, share, 2 * ceil_div(columns, width))
 
                 def value(number: int, key: Index = key, column: Index = column) -> IrValue:
                     first = column + number * k.lanes
@@ -160,14 +162,16 @@ class _Part:
                 sums = self.rows[i] + (column + (2 + j) * k.lanes)
                 sums.store(fn.fma(sums.load(), decays[i], total.value))
 
-    def _draw(self, by_key: Expr, key: Index, turn: Index = 0, width: int = 0) -> None:
-        """Prefetch one key of [batch, keys, size], or the share of a turn over `width` columns."""
-        k, size = self.k, by_key.shape[-1]
-        share = ceil_div(size, ceil_div(self.problem.values.shape[1], width) if width else 1)
-        for x in (x for x in by_key.nodes() if x.op == "load" and x.varies(1) and x.varies(2)):
-            for at in range(0, share, 8 * LINE // x.source.dtype.bits):
-                offset = x.leaf_view.offset([self.batch, key, turn * share + at])
-                (k.buffer(x.source) + offset).prefetch()
+    def _draw(self, key: Index, share: Index, shares: int) -> None:
+        """Prefetch one of some equal shares of a later key, and of its value."""
+        k = self.k
+        key = k.min(key + self.block, self.length - 1)
+        for by_key in (self.problem.keys, self.problem.values.swapped):
+            size = ceil_div(by_key.shape[-1], shares)
+            for x in (x for x in by_key.nodes() if x.op == "load" and x.varies(1) and x.varies(2)):
+                for at in range(0, size, 8 * LINE // x.source.dtype.bits):
+                    offset = x.leaf_view.offset([self.batch, key, share * size + at])
+                    (k.buffer(x.source) + offset).prefetch()
 
 
 def _join(k: KernelBuilder, problem: Attention, batch: Index, memory: Pointer, parts: int) -> None:

@@ -102,10 +102,9 @@ class Compressed:
             for word in k.range(self._words):
                 line = codes + word * self.panels.nr
                 ahead.after(word).draw(1)
-                packed = [(line + j).load() for j in vectors]
                 for n in range(word_steps):
                     part.step(
-                        starts, word * word_steps + n, partial(self._weights, packed, centres, n)
+                        starts, word * word_steps + n, partial(self._weights, line, centres, n)
                     )
             # A pair of bf16 cannot be subtracted from, so there the zero point comes off the sum.
             totals = (
@@ -145,18 +144,24 @@ class Compressed:
         return zeros.load() if self._zero is None else k.lift(self._zero, k.floats)
 
     def _weights(
-        self, packed: Sequence[IrValue], centres: Sequence[IrValue], step: int, vector: int
+        self, line: Pointer, centres: Sequence[IrValue], step: int, vector: int
     ) -> IrValue:
         """One step's codes: less their zero point in f32, and plus `_BF16_BASE` in bf16.
 
         With all bits of the exponent set, one mask picks a code and the power in which it counts 1.
+        Each place in a word takes two registers, so there are two, and later loads start later.
         """
-        words = packed[vector]
+        k = line.base.k
+        words = line + vector * k.lanes
         if self.panels.microkernel.lhs is DType.bf16:
-            return words >> 4 * step & 0x000F000F | _bits(_BF16_BASE) | _bits(_BF16_BASE) >> 16
-        k, (half, place) = words.k, divmod(step * self._bits, 16)
-        base, exponent = 2.0 ** (23 - place), k.spread(k.hidden(_EXPONENT).cast("trunc", "i32"))
-        lifted = (words >> 16 * half | exponent) & ((1 << self._bits) - 1 << place | _bits(base))
+            codes = words.load() >> 4 * step & 0x000F000F
+            return codes | _bits(_BF16_BASE) | _bits(_BF16_BASE) >> 16
+        place = step % 2 * self._bits
+        moved = (words.view(DType.u8) + step // 2 * self._bits // 4).view(DType.s32).load()
+        # LLVM would turn a constant that it knows into a second operation for each code.
+        exponent = k.spread(k.hidden(_EXPONENT, at_entry=True).cast("trunc", "i32"))
+        base = 2.0 ** (23 - place)
+        lifted = (moved | exponent) & ((1 << self._bits) - 1 << place | _bits(base))
         return lifted.bitcast(k.floats) - (centres[vector] + base)
 
     def _group(

@@ -8,44 +8,84 @@ import bisect
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 from jaxgraph.graph import DType, Tensor
-from jaxgraph.kernels.cpu.runtime.calls import KernelCall, Places
+from jaxgraph.kernels.cpu.runtime.calls import ArenaCall, KernelCall
 from jaxgraph.kernels.cpu.vector.indices import round_up
 from jaxgraph.kernels.cpu.vector.pointer import LINE
-from jaxgraph.kernels.step import Step
+from jaxgraph.kernels.step import Joining, Step
 
 LEAST_ARENA_BYTES = 8 << 20  # glibc learns to reuse blocks of up to 32 MB, XLA's own part included
 _LEAST_BYTES = 16 << 10  # smaller tensors stay with XLA
+_LEAST_JOINED = 8  # launches, under which the arena would cost what joining them saves
 _STAGGER = 5 * LINE  # so that tensors of one size do not fall in the same cache sets
 
 
-def with_arena(steps: Sequence[Step], kept: Collection[int]) -> Sequence[Step]:
-    """The same steps, of which only the `kept` tensors and those that XLA touches are XLA's."""
+def with_arena(
+    steps: Sequence[Step], kept: Collection[int], joining: Joining | None
+) -> Sequence[Step]:
+    """The same steps, of which only the `kept` tensors and those that XLA touches are XLA's.
+
+    With `joining`, launches that follow each other become one step, and one call of XLA's.
+    """
     by_xla = {t.id for step in steps if not _is_launch(step) for t in step.inputs}
+    in_place = {new for step in steps for new in _overwritten(step).values()}
+    joins = bool(joining) and sum(map(_is_launch, steps)) >= _LEAST_JOINED
     written = (t for step in steps if _is_launch(step) for t in step.outputs)
-    private = {
-        t.id: t
-        for t in written
-        if t.nbytes >= _LEAST_BYTES and t.id not in by_xla and t.id not in kept
-    }
-    offsets, size = _assign(steps, private)
-    if size < LEAST_ARENA_BYTES:
+    large = (t for t in written if joins or t.nbytes >= _LEAST_BYTES)
+    outside = {*by_xla, *kept, *in_place}
+    offsets, size = _assign(steps, {t.id: t for t in large if t.id not in outside})
+    if size < LEAST_ARENA_BYTES and not joins:
         return steps
-    users = [s for s in steps if any(t.id in offsets for t in (*s.inputs, *s.outputs))]
+    groups = _runs(steps, by_xla) if joins else [[step] for step in steps]
+    users = [
+        n
+        for n, (first, *others) in enumerate(groups)
+        if others or any(t.id in offsets for t in (*first.inputs, *first.outputs))
+    ]
     lowest_id = min(t.id for step in steps for t in (*step.inputs, *step.outputs))
-    handle_ids, handles, moved = itertools.count(min(lowest_id, 0) - 1, -1), list[Tensor](), {}
-    for step in users:
-        assert isinstance(step.lower, KernelCall)
-        own = [offsets.get(t.id) for t in (*step.outputs, *step.inputs)]
-        places = Places(size, step is users[0], step is users[-1], own)
-        inputs = (*(t for t in step.inputs if t.id not in offsets), *handles[-1:])
+    lowest_id = min(lowest_id, joining.table.id if joining else 0)
+    handle_ids, handles = itertools.count(lowest_id - 1, -1), list[Tensor]()
+    moved = [group[0] for group in groups]
+    for n in users:
+        call = ArenaCall(
+            groups[n], offsets, joining if joins else None, size, n == users[0], n == users[-1]
+        )
+        inputs = (*call.inputs, *handles[-1:])
         handles.append(Tensor(next(handle_ids), DType.u32, (2,)))
-        outputs = (*(t for t in step.outputs if t.id not in offsets), handles[-1])
-        lower = partial(step.lower.in_arena, places)
-        moved[step] = replace(step, inputs=inputs, outputs=outputs, lower=lower, arena_bytes=size)
-    return [moved.get(step, step) for step in steps]
+        outputs = (*call.outputs, handles[-1])
+        moved[n] = replace(
+            moved[n], inputs=inputs, outputs=outputs, lower=call, arena_bytes=max(size, 1)
+        )
+    return moved
+
+
+def _runs(steps: Sequence[Step], by_xla: Collection[int]) -> list[list[Step]]:
+    """Each of XLA's steps is alone, and goes ahead of a run of launches that it does not need.
+
+    XLA must see it if a buffer is read after it is overwritten, or may be read through a view.
+    """
+    groups: list[list[Step]] = []
+    run, made, gone = list[Step](), set[int](), set[int]()
+    for step in steps:
+        read, overwritten = {t.id for t in step.inputs}, _overwritten(step).keys()
+        is_alone = not _is_launch(step) or any(i in by_xla or i in made for i in overwritten)
+        if run and (read & gone or (is_alone and (read & made or _is_launch(step)))):
+            groups.append(run)
+            run, made, gone = [], set(), set()
+        if is_alone:
+            groups.append([step])
+        else:
+            run.append(step)
+            made.update(t.id for t in step.outputs)
+            gone.update(overwritten)
+    return [*groups, run] if run else groups
+
+
+def _overwritten(step: Step) -> dict[int, int]:
+    """By the id of an input, that of the output in its place."""
+    aliases = step.lower.aliases if isinstance(step.lower, KernelCall) else {}
+    return {step.inputs[old].id: step.outputs[new].id for old, new in aliases.items()}
 
 
 def _is_launch(step: Step) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -12,19 +13,11 @@ from jax.interpreters import mlir
 from jaxgraph.graph import Order, Tensor
 from jaxgraph.graph.dtypes import BY_NUMPY
 from jaxgraph.kernels.cpu.runtime.code import FFI_TARGET, Code
+from jaxgraph.kernels.cpu.runtime.handler import IN_TABLE
 from jaxgraph.kernels.orders import to_logical, to_physical
+from jaxgraph.kernels.step import Joining, Step
 
 _HANDLE = jax.core.ShapedArray((2,), np.uint32)  # holds the arena's address
-
-
-@dataclass(frozen=True)
-class Places:
-    """Where one launch finds its buffers."""
-
-    arena_bytes: int
-    is_first: bool  # it takes the arena from the pool
-    is_last: bool  # it gives it back
-    offsets: Sequence[int | None]  # of its outputs and then its inputs. None for one of XLA's
 
 
 @dataclass(frozen=True)
@@ -52,34 +45,64 @@ class KernelCall:
         """Host arrays with the bytes that the kernel expects."""
         return list(map(_as_xla_has_it, map(to_physical, operands, self.reads)))
 
-    def in_arena(self, places: Places, *arrays: jax.Array) -> list[jax.Array]:
-        """Only XLA's buffers are passed, and after them the handle from the launch before."""
-        count = len(self.outputs)
-        outside = [n for n, offset in enumerate(places.offsets) if offset is None]
-        written, read = [n for n in outside if n < count], [n for n in outside if n >= count]
-        operands = [self._operand(n - count, x) for x, n in zip(arrays, read, strict=False)]
-        pairs = ((n + count, output) for n, output in self.aliases.items() if output in written)
-        aliases = tuple((read.index(n), 1 + written.index(output)) for n, output in pairs)
-        types = [_physical_type(self.outputs[n], self.writes[n]) for n in written]
-        # The scheduler numbers XLA's buffers from -1 down: the handle, results, then operands.
-        numbers = {n: -2 - position for position, n in enumerate(outside)}
-        entries = [numbers.get(n, offset) for n, offset in enumerate(places.offsets)]
-        self.code.load_for_trace()
-        handle, *results = _launch_p.bind(
-            *operands,
-            *arrays[len(read) :],
-            key=self.code.key,
-            aliases=aliases,
-            places=(places.arena_bytes, places.is_first, places.is_last, *entries),
-            types=(_HANDLE, *(jax.core.ShapedArray(x.shape, x.dtype) for x in types)),
-        )
-        return [*map(to_logical, results, (self.writes[n] for n in written)), handle]
-
     def _operand(self, number: int, array: jax.Array) -> jax.Array:
         physical, output = to_physical(array, self.reads[number]), self.aliases.get(number)
         if output is None:
             return physical
         return physical.reshape(_physical_type(self.outputs[output], self.writes[output]).shape)
+
+
+@dataclass(frozen=True)
+class ArenaCall:
+    """Launches in one call. It takes and gives only XLA's buffers, and after them a handle."""
+
+    steps: Sequence[Step]
+    offsets: Mapping[int, int]  # of the tensors in the arena, by id
+    joining: Joining | None
+    arena_bytes: int
+    is_first: bool  # it takes the arena from the pool, and has no handle to take
+    is_last: bool  # it gives it back
+
+    @cached_property
+    def outputs(self) -> list[Tensor]:
+        return [t for step in self.steps for t in step.outputs if t.id not in self.offsets]
+
+    @cached_property
+    def inputs(self) -> list[Tensor]:
+        own = {t.id for t in self.outputs}
+        read = {t.id: t for step in self.steps for t in step.inputs}
+        own.update(self.joining.constants if self.joining else ())
+        passed = [t for i, t in read.items() if i not in own and i not in self.offsets]
+        return [self.joining.table, *passed] if self.joining else passed
+
+    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
+        inputs, outputs = ({t.id: n for n, t in enumerate(x)} for x in (self.inputs, self.outputs))
+        # The handler numbers XLA's buffers from -1 down: the handle, results, then operands.
+        numbers = {i: -2 - position for position, i in enumerate([*outputs, *inputs])}
+        operands, orders, aliases = list(arrays), dict[int, Order](), []
+        constants = self.joining.constants if self.joining else ()
+        numbers |= {i: IN_TABLE - position for position, i in enumerate(constants)}
+        places: list[int] = [self.arena_bytes, self.is_first, self.is_last]
+        for step in self.steps:
+            call, tensors = step.lower, (*step.outputs, *step.inputs)
+            assert isinstance(call, KernelCall)
+            call.code.load()
+            places += call.code.key, len(tensors)
+            places += (self.offsets.get(t.id, numbers.get(t.id, 0)) for t in tensors)
+            orders |= {t.id: order for t, order in zip(step.outputs, call.writes, strict=True)}
+            for n, at in ((n, inputs[t.id]) for n, t in enumerate(step.inputs) if t.id in inputs):
+                operands[at] = call._operand(n, arrays[at])
+                if n in call.aliases:
+                    aliases.append((at, 1 + outputs[step.outputs[call.aliases[n]].id]))
+        types = (_physical_type(t, orders[t.id]) for t in self.outputs)
+        handle, *results = _launch_p.bind(
+            *operands,
+            key=places[3],
+            aliases=tuple(aliases),
+            places=tuple(places),
+            types=(_HANDLE, *(jax.core.ShapedArray(x.shape, x.dtype) for x in types)),
+        )
+        return [*map(to_logical, results, (orders[i] for i in outputs)), handle]
 
 
 def _as_xla_has_it(array: Any) -> Any:

@@ -19,7 +19,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxgraph.kernels.cpu.runtime import jit, scheduler
+from jaxgraph.kernels.cpu.runtime import handler, jit, scheduler
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.vector.pointer import LINE
 from jaxgraph.kernels.step import CodeCache, uncached
@@ -203,7 +203,7 @@ def ffi_is_known() -> bool:
     header = Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h"
     text = header.read_text() if header.exists() else ""
     version = [int(n) for n in re.findall(r"#define XLA_FFI_API_M\w+OR (\d+)", text)]
-    major, least_minor = scheduler.FFI_VERSION
+    major, least_minor = handler.FFI_VERSION
     return len(version) == 2 and version[0] == major and version[1] >= least_minor
 
 
@@ -214,13 +214,13 @@ def _table(target: Target, cache: CodeCache) -> "ctypes.Array[ctypes.Array[ctype
     """The table of loaded kernels. The first use registers the handler, for good."""
     if not _tables:
         table = (ctypes.c_int64 * scheduler.ENTRY_WORDS * scheduler.TABLE_SLOTS)()
-        object_code = _object_code(scheduler.scheduler_module(target.unit), target, cache)
+        object_code = _object_code(handler.handler_module(target.unit), target, cache)
         library = jit.Library(object_code, target)
         setup = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
         if setup(library.address("setup"))(table, ctypes.byref(_poisoners)):
             raise MemoryError("no thread-local key is left for the kernels' scratch")
-        handler = ctypes.c_void_p(library.address("handler"))
-        jax.ffi.register_ffi_target(FFI_TARGET, jax.ffi.pycapsule(handler), platform="cpu")
+        address = ctypes.c_void_p(library.address("handler"))
+        jax.ffi.register_ffi_target(FFI_TARGET, jax.ffi.pycapsule(address), platform="cpu")
         library.keep_forever()
         _tables.append(table)
     return _tables[0]

@@ -90,6 +90,7 @@ class Costs:
     least_products: int  # multiplications
     least_chain: int  # elements; from here XLA may wake threads, which takes longer than the work
     least_reduction: int
+    least_norm: int  # of rows, for which XLA takes several launches
     least_passes: int  # for work that takes several kernels, or one with several parts
 
 
@@ -160,6 +161,7 @@ ZEN5 = Costs(
     least_products=2048,
     least_chain=1 << 12,
     least_reduction=1 << 10,
+    least_norm=1 << 8,
     least_passes=1 << 16,
 )
 # Paired products were measured to lose there. The constants that it shares are not fitted apart.

@@ -336,9 +336,9 @@ class IrFunction:
                 self._body[position] = f"{index.name} = {_hiding(count)}"
             counter.value = count.binary("add nsw", step)
 
-    def hidden(self, number: Index) -> IrValue:
+    def hidden(self, number: Index, at_entry: bool = False) -> IrValue:
         """The same number, of which LLVM knows nothing."""
-        return self.emit("i64", _hiding(self.lift(number)))
+        return self.emit("i64", _hiding(self.lift(number)), at_entry)
 
     @overload
     def vectors(self, length: int, width: int = 0) -> Iterator[tuple[Index, int | None]]: ...
