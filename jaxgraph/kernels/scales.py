@@ -55,7 +55,7 @@ class ScalesAsData:
         self._op_ids, self._tensor_ids = fresh_ids(graph)[0], itertools.count(lowest_id - 1, -1)
         self.steps: list[Step] = []  # that make the new inputs
         self.literals: list[Op] = []  # the new ops, for numbers that shape the code
-        self._zeros: dict[tuple[int, bytes], Tensor] = {}
+        self._made: dict[str, Tensor] = {}
         self._ops: list[Op] = []
         self._folded: list[Tensor] = []
         for op in graph.ops:
@@ -65,7 +65,7 @@ class ScalesAsData:
 
     @property
     def new_tensors(self) -> list[Tensor]:
-        return [each.outputs[0] for each in (*self.steps, *self.literals)]
+        return [*self._made.values(), *(op.outputs[0] for op in self.literals)]
 
     def restored(self, steps: Iterable[Step]) -> list[Step]:
         own = {op.id: op for op in self._original.ops}
@@ -97,35 +97,32 @@ class ScalesAsData:
             if is_usual and (zeros == zeros[0]).all():
                 operands.append(self._literal(zeros[0], codes.dtype))
             else:
-                operands.append(self._zero_points(op, codes, zeros))
+                operands.append(self._data(op, zeros, codes.dtype))
         attrs = {name: op.attrs[name] for name in ("qtype", "axis")}
         attrs |= {"group_shape": ()} if op.kind == "Dequantize" else {}
         return replace(op, kind=f"Dynamic{op.kind}", inputs=(*op.inputs, *operands), attrs=attrs)
-
-    def _zero_points(self, op: Op, codes: Tensor, zeros: np.ndarray[Any, Any]) -> Tensor:
-        """One tensor for both sides of the codes, so that a kernel can see them cancel."""
-        if (key := (codes.id, zeros.tobytes())) not in self._zeros:
-            self._zeros[key] = self._data(op, zeros, codes.dtype)
-        return self._zeros[key]
 
     def _with_divisor_as_data(self, op: Op) -> Op:
         """ONNX rounds before it adds a zero point, so there the scale has an op of its own."""
         graph, (x, divisor) = self._original, op.inputs
         source, readers = graph.producers.get(divisor.id), graph.consumers[op.outputs[0].id]
-        is_number = source and source.kind == "Constant" and divisor.size == 1
+        is_number = source and source.kind == "Constant" and not divisor.rank
         if not (source and is_number and [reader.kind for reader in readers] == ["Round"]):
             return op
-        number = np.full(divisor.shape, constant_value(source))
+        number = np.full((1,) if x.rank else (), constant_value(source))
         return replace(op, inputs=(x, self._data(op, number, divisor.dtype)))
 
     def _tensor(self, dtype: DType, shape: tuple[int, ...]) -> Tensor:
         return Tensor(next(self._tensor_ids), dtype, shape, dense_strides(shape, ()))
 
     def _data(self, op: Op, numbers: np.ndarray[Any, Any], dtype: DType) -> Tensor:
-        array, tensor = numbers.astype(dtype.numpy), self._tensor(dtype, numbers.shape)
-        key = f"{tensor.type} {hashlib.sha256(array.tobytes()).hexdigest()}"
-        self.steps.append(Step((op,), (), (tensor,), _Numbers(array), key, "numbers"))
-        return tensor
+        """Equal numbers are one tensor. A kernel then sees a zero point cancel on both sides."""
+        array = numbers.astype(dtype.numpy)
+        key = f"{dtype}{array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"
+        if key not in self._made:
+            tensor = self._made[key] = self._tensor(dtype, array.shape)
+            self.steps.append(Step((op,), (), (tensor,), _Numbers(array), key, "numbers"))
+        return self._made[key]
 
     def _literal(self, number: float, dtype: DType) -> Tensor:
         attrs = {"value": constant_text(np.array(number, dtype.numpy)), "shape": (1,)}

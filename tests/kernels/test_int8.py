@@ -127,12 +127,12 @@ def test_equal_layers_with_other_scales_share_their_kernel(rng):
     b = Builder()
     x, attrs = b.input("x", [1, 12, 12, 24], "u8"), {"scales": [0.03], "zps": [100]}
     window = {"strides": [1, 1], "dilations": [1, 1], "pads_begin": [1, 1], "pads_end": [1, 1]}
-    for _ in range(4):
+    for zero in rng.sample(range(101, 120), 4):
         scales = [rng.uniform(0.001, 0.002) for _ in range(24)]
         w = b.constant("w", [3, 3, 24, 24], "s8")
         w = b.op("Dequantize", w, qtype="per_channel", axis=3, scales=scales)
         y = b.op("Convolution", b.op("Dequantize", x, **attrs), w, **window)
-        attrs = {"scales": [rng.uniform(0.02, 0.04)], "zps": [rng.randint(90, 120)]}
+        attrs = {"scales": [rng.uniform(0.02, 0.04)], "zps": [zero]}
         x = b.op("Quantize", y, dtype="u8", **attrs)
     graph = b.build(x)
     steps = compiled(graph, sample_inputs(graph)).executable().plan.steps

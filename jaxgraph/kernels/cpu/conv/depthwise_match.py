@@ -98,6 +98,8 @@ def _links(region: Region, op: Op, roles: Sequence[Callable[[Op], bool]]) -> lis
         if not (role(op) and op.outputs[0].size):
             raise Unrelated("it is no part of a depthwise chain")
         layer = Layer.of(region, op)
+        if role is _is_pointwise and Affine.of(layer.weights):
+            raise Unrelated("int8 convolutions are faster apart")
         if role is not _is_pointwise or float_microkernel(region.scope, op).is_f32:
             layer = layer.with_scaled_weights()
         channels = layer.groups * layer.channels
@@ -133,8 +135,6 @@ def _pointwise(scope: CpuScope, link: _Link, width: int) -> Pointwise:
     )
     if panels.nbytes > target.budgets.kept_between_lines:
         raise Declined("the chain's weights do not stay in the cache from line to line")
-    if Affine.of(layer.weights):
-        raise Declined("int8 convolutions are faster apart")
     return Pointwise(layer.op, panels, link.result)
 
 

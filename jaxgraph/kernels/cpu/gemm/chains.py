@@ -206,11 +206,9 @@ class _Measured:
 
 
 class _Chained(Packed):
-    panels: _BoundedPanels
-
     def __init__(self, scope: CpuScope, anchor: Op, panels: _BoundedPanels, lhs: _Measured) -> None:
         super().__init__(scope, anchor, panels, lhs.runs, _LONGEST)
-        self._lhs, self._chains = lhs, _chains(panels.microkernel)
+        self._bounded, self._lhs, self._chains = panels, lhs, _chains(panels.microkernel)
 
     def prepare(self, k: KernelBuilder, batch: Index, panel: Index, block: Index) -> Accumulate:
         return partial(self._accumulate, k)
@@ -219,7 +217,7 @@ class _Chained(Packed):
         self, k: KernelBuilder, tile: Tile, rows: Sequence[Pointer], at: Position
     ) -> None:
         panel = self.panel(k, at.batch, at.panel)
-        fits = (self._lhs.sizes + at.strip * k.lanes).load() <= self.panels.limits(panel).load()
+        fits = (self._lhs.sizes + at.strip * k.lanes).load() <= self._bounded.limits(panel).load()
         failing = (~fits).bitcast(f"i{k.lanes}").cast("zext", "i64")
         levels = k.call("i64", "llvm.cttz.i64", failing, k.lift(1, "i1"))
         # The narrow sums take all registers, so the wide ones wait in memory.
@@ -231,7 +229,8 @@ class _Chained(Packed):
         with k.when(levels <= 1):
             self.each_run(k, partial(self._add_widened, tile), rows, at)
             tile.store(totals, tile.nr)
-        tile.load(totals, tile.nr)
+        if self.blocks > 1:
+            tile.load(totals, tile.nr)
         tile.copy = totals
 
     def _add_widened(
@@ -283,7 +282,7 @@ class _Chained(Packed):
         for loop in k.forever():
             first = position.value
             count, chain = k.min(length, steps - first), Tile(k, in_halves, self.panels.tile)
-            if self.panels.has_offsets:
+            if self._bounded.has_offsets:
                 self._take_out_centre(chain, panel, weights + first * nr, count)
             starts, drawn = [row + first for row in rows], ahead and ahead.after(first)
             chain.accumulate(count, starts, weights + first * nr, drawn, even=_is_even(steps))
@@ -295,7 +294,7 @@ class _Chained(Packed):
             loop.unless(first + length < steps)
 
     def _take_out_centre(self, chain: Tile, panel: Pointer, weights: Pointer, count: Index) -> None:
-        k, panels = chain.k, self.panels
+        k, panels = chain.k, self._bounded
         number = (weights.offset - panel.offset) // panels.nr
         run, step = number // panels.runs.steps, number % panels.runs.steps
         before, after = (panels.running_sums(panel, run, step + n) for n in (0, count))

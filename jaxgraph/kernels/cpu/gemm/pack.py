@@ -73,6 +73,10 @@ class Words:
     def along(self, line: Index, step: Index, count: Count) -> IrValue:
         """Consecutive words of one line."""
         k, per_word, depth = self.k, self.microkernel.per_word, self.expr.shape[-1]
+        if self._bytes and per_word == 4 and depth % per_word == 0:
+            start = self._bytes.leaf_view.offset([*self.prefix, line, step * per_word])
+            words = (k.buffer(self._bytes.source) + start).view(DType.s32).load(count)
+            return words if self._bytes is self.expr else words ^ 0x80808080
         parts = []
         for part in range(per_word):
             start = step * per_word + part * k.lanes
@@ -97,6 +101,15 @@ class Words:
             placed = bits.cast("zext", "i32") << part * self.microkernel.element_bits
             words |= k.select(k.lift(at) < depth, placed, 0) if ragged else placed
         return words
+
+    @cached_property
+    def _bytes(self) -> Expr | None:
+        """Its load, if it is bytes that follow one another, with at most their top bit changed."""
+        x = self.expr
+        if x.op == "add" and x.args[1].op == "literal" and abs(x.args[1].number) == 128:
+            x = x.args[0]
+        is_bytes = x.op == "load" and x.exact_type in (DType.u8, DType.s8)
+        return x if is_bytes and x.stride(-1) == 1 and not x.leaf_view.overhangs else None
 
     @cached_property
     def _quick(self) -> Expr:

@@ -322,6 +322,7 @@ def _avx512_unit(features: Collection[str]) -> VectorUnit:
         permute_sources=2,
         load_tail=masked_load,
         store_tail=masked_store,
+        has_fast_masks=True,
         to_bf16=VCVTNEPS2BF16 if has_bf16 else None,
         pair_to_bf16=VCVTNE2PS2BF16 if has_bf16 else None,
     )

@@ -176,6 +176,7 @@ class VectorUnit:
     tick_rate: Callable[[IrFunction], IrValue]  # of LLVM's cycle counter, in a microsecond
     to_bf16: Instruction | None = None  # a vector of f32 as one of 16 bits
     pair_to_bf16: Instruction | None = None  # two of them as one vector of words
+    has_fast_masks: bool = False  # or else a tail of known length is stored in whole pieces
     is_emulated: bool = False  # whether each `Instruction` is written as its twin
 
 

@@ -114,7 +114,9 @@ class Pointer:
     ) -> None:
         """`streaming` bypasses the caches, for a whole vector whose address allows it."""
         k, raw = self.base.k, to_memory(value, self.dtype)
-        if count is not None:
+        if isinstance(count, int) and isinstance(first, int) and not k.unit.has_fast_masks:
+            self._store_pieces(raw, max(first, 0), min(count, k.lanes))
+        elif count is not None:
             if self.dtype.bits < 32:  # LLVM 22 writes 4 bytes where it sees a mask of one such lane
                 count = k.hidden(count)
             k.unit.store_tail(self.address(), k.mask(count) & ~k.mask(first), raw)
@@ -127,6 +129,14 @@ class Pointer:
                 self.store(value)
         else:
             k.do(f"store {raw}, {self.address()}, align 1")
+
+    def _store_pieces(self, raw: IrValue, first: int, stop: int) -> None:
+        k = self.base.k
+        while first < stop:
+            size = 1 << (stop - first).bit_length() - 1
+            piece = k.shuffle(raw, raw, range(first, first + size))
+            k.do(f"store {piece}, {(self + first).address()}, align 1")
+            first += size
 
     def load_scalar(self) -> IrValue:
         """One s32, as an index."""
