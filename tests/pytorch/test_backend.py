@@ -10,6 +10,7 @@ import pytest
 import jaxgraph
 from jaxgraph.compiler.execution.constants import Constants
 from jaxgraph.compiler.execution.executable import Executable
+from jaxgraph.compiler.pytorch import writes
 from jaxgraph.compiler.pytorch.notices import FallbackWarning
 
 torch = pytest.importorskip("torch")
@@ -70,6 +71,7 @@ def test_tensors_cross_as_they_lie(monkeypatch):
 
 
 def test_every_change_of_a_weight_is_seen_and_nothing_else_is_packed_again(monkeypatch):
+    monkeypatch.setattr("jaxgraph.compiler.pytorch.segment.is_worth_packing", lambda weight: True)
     packings = spy(monkeypatch, Constants, "resolve")
     programs = spy(monkeypatch, Executable, "__init__")
 
@@ -107,6 +109,17 @@ def test_every_change_of_a_weight_is_seen_and_nothing_else_is_packed_again(monke
         linear.bias.add_(1)
         assert_close(fast(x), model(x))
     assert (len(packings), len(programs)) == (len(changes) + 4, 2)
+
+
+def test_where_pages_cannot_be_tracked_a_large_matrix_is_an_input(monkeypatch):
+    monkeypatch.setattr(writes, "_tracker", lambda process: None)
+    packings = spy(monkeypatch, Constants, "resolve")
+    model, x = nn.Linear(192, 128), torch.randn(4, 192)
+    fast = compiled(model)
+    for changed, count in [(x, 1), (model.weight, 1), (model.bias, 2)]:
+        changed.data.view(-1)[100] += 1
+        assert_close(fast(x), model(x))
+        assert len(packings) == count
 
 
 def test_mutation_and_aliasing_are_as_in_pytorch():

@@ -9,7 +9,7 @@ import torch
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.pytorch.splitting import IS_WEIGHT
 from jaxgraph.compiler.pytorch.stand_ins import STAND_INS
-from jaxgraph.compiler.pytorch.weights import Programs
+from jaxgraph.compiler.pytorch.weights import Programs, is_worth_packing
 from jaxgraph.frontend.onnx_import.template import model_graph
 from jaxgraph.frontend.torch_import.exporting import onnx_model
 from jaxgraph.frontend.torch_import.tensors import as_numpy, as_torch, is_dense, order_of
@@ -38,6 +38,7 @@ class Segment:
         ]
         inputs = module.graph.find_nodes(op="placeholder")
         weights = [n for n, node in enumerate(inputs) if node.meta.get(IS_WEIGHT)]
+        weights = [n for n in weights if is_worth_packing(args[n])]
         self._programs = Programs(graph, options, len(inputs), weights, self._arrays)
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:

@@ -17,7 +17,7 @@ from jaxgraph.compiler import forks
 from jaxgraph.compiler.arguments import Results
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.programs.program import Program
-from jaxgraph.compiler.pytorch.writes import Watch
+from jaxgraph.compiler.pytorch.writes import TRACKED_BYTES, Watch, tracks_pages
 from jaxgraph.frontend.torch_import.tensors import extent
 from jaxgraph.graph import Graph
 
@@ -35,6 +35,11 @@ class _Packed:
     program: Program | None = None
     watch: Watch | None = None
     streaks: Counter[int] = field(default_factory=Counter)
+
+
+def is_worth_packing(weight: Any) -> bool:
+    """To compare a matrix with a copy costs more than to read it as an input, unpacked."""
+    return weight.dim() != 2 or extent(weight) < TRACKED_BYTES or tracks_pages()
 
 
 class Programs:
@@ -68,14 +73,15 @@ class Programs:
             self._others, self._newest = [*self._others, *restless], None
             self._packed.clear()
             return self._program_for(args)
+        # Of aliases, which let the tensors die.
+        arrays = self._arrays({n: args[n].detach() for n in self._weights})
         # Watch first, so that no write can fall between the packing and the watch.
         packed.program, spans = None, list(zip(addresses, map(extent, weights), strict=True))
         if packed.watch:
             packed.watch.renew({n: spans[n] for n in changed})
         else:
             packed.watch = Watch(spans)
-        aliases = {n: args[n].detach() for n in self._weights}  # which let the tensors die
-        program = Program(self._graph, self._arrays(aliases), self._options, lent=True)
+        program = Program(self._graph, arrays, self._options, lent=True)
         if self._newest:
             program.adopt_code(self._newest)
         packed.program = self._newest = program

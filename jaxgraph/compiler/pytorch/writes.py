@@ -83,6 +83,11 @@ class _Watched:
         return self.copies != self.views
 
 
+def tracks_pages() -> bool:
+    """Whether large spans can be watched without a copy."""
+    return _tracker(os.getpid()) is not None
+
+
 def _watched(spans: Sequence[Span]) -> list[_Watched]:
     tracker = _tracker(os.getpid()) if any(size >= TRACKED_BYTES for _, size in spans) else None
     shared = _shared_mappings() if tracker else []

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from jaxgraph.graph import DType, Order, Shape, Tensor
+from jaxgraph.graph import DType, GraphError, Order, Shape, Tensor
 from jaxgraph.graph.model import dense_strides
 
 _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
@@ -46,7 +46,9 @@ def why_it_cannot_cross(tensor: Any) -> str | None:
 
 def as_numpy(tensor: Any) -> NDArray[Any]:
     dtype = tensor.dtype
-    if not (address := tensor.data_ptr()):  # an empty one may have none
+    if not (address := tensor.data_ptr()):
+        if tensor.numel():
+            raise GraphError("a tensor's storage has been freed")
         return np.empty(tensor.shape, NUMPY_TYPES[dtype])
     array = np.asarray(_Memory(tensor, address, _layout(tensor.shape, tensor.stride(), dtype)))
     return array.view(NUMPY_TYPES[dtype]) if dtype is torch.bfloat16 else array
