@@ -14,10 +14,12 @@ from jaxgraph.graph.mapped_files import release_pages
 from jaxgraph.kernels.machine import core_count
 from jaxgraph.kernels.orders import to_logical, to_physical
 from jaxgraph.kernels.step import HostCall, Step
-from jaxgraph.ops import storage, traits_of
+from jaxgraph.ops import inputs_with_role, storage, traits_of
 from jaxgraph.reference import REFERENCES
+from jaxgraph.reference.interpreter import rounded
 
-_COPIED_AT_ONCE = 16 << 20
+_COPIED_AT_ONCE = 8 << 20  # bytes
+_MOST_COMPUTED = 1 << 16  # elements
 _LEAST_SHARED_BYTES = 1 << 20  # less would not repay starting threads
 
 
@@ -26,7 +28,7 @@ def host_steps(steps: Sequence[Step], given: Mapping[int, Any]) -> list[Step]:
     known, found = set(given), []
     for step in steps:
         has_words = any(t.dtype is DType.s64 for t in (*step.inputs, *step.outputs))
-        is_possible = _is_launch(step) or (_only_rearranges(step) and not has_words)
+        is_possible = _is_launch(step) or (_suits_numpy(step) and not has_words)
         if is_possible and all(t.id in known for t in step.inputs):
             known.update(t.id for t in step.outputs)
             found.append(step)
@@ -57,25 +59,24 @@ def fold_on_host(
                 values[t.id] = to_logical(place, orders[t.id])
             step.lower.on_host(operands, [values[t.id] for t in step.outputs])
         else:
-            results = REFERENCES[step.ops[0].kind](step.ops[0], operands)
+            with np.errstate(all="ignore"):
+                results = rounded(step.ops[0], operands)
             values.update(zip((t.id for t in step.outputs), results, strict=True))
         for operand in operands:
             release_pages(operand)
 
-    def place(tensor: Tensor) -> None:
+    def pieces(tensor: Tensor) -> Iterator[tuple[Any, Any]]:
         array = np.asarray(given[tensor.id] if tensor.id in given else values[tensor.id])
-        _copy(to_physical(array, orders[tensor.id]), places[tensor.id])
+        return _pieces(to_physical(array, orders[tensor.id]), places[tensor.id])
 
     with ThreadPoolExecutor(core_count(), "jaxgraph-fold") as pool:
         each = pool.map if sum(t.nbytes for t in wanted) >= _LEAST_SHARED_BYTES else map
-        copies = each(place, [t for t in wanted if t.id in given])  # which a pool starts at once
         for wave in _waves(steps):
             list(each(run, wave))
             readers.subtract(t.id for step in wave for t in step.inputs)
             for tensor_id in [i for i in values if not readers[i] and i not in places]:
                 del values[tensor_id]
-        list(copies)
-        list(each(place, [t for t in wanted if t.id not in launched and t.id not in given]))
+        list(each(_copy, [x for t in wanted if t.id not in launched for x in pieces(t)]))
     return list(places.values())
 
 
@@ -83,13 +84,18 @@ def _is_launch(step: Step) -> bool:
     return isinstance(step.lower, HostCall) and all(t.dtype.bits > 4 for t in step.outputs)
 
 
-def _only_rearranges(step: Step) -> bool:
+def _suits_numpy(step: Step) -> bool:
+    """Whether it only moves or picks elements, or dequantises a few, as those of a bias."""
     op, traits = step.ops[0], traits_of(step.ops[0])
     is_plain = step.impl == "xla" and (step.inputs, step.outputs) == (op.inputs, op.outputs)
-    if not (is_plain and traits.built_in and traits.cheap and op.kind in REFERENCES):
+    if not (is_plain and traits.built_in and op.kind in REFERENCES):
         return False
-    has_one_type = len({t.dtype for t in (*op.inputs, *op.outputs)}) == 1
-    return REFERENCES[op.kind].exact and len(op.inputs) <= 1 and has_one_type
+    result, indices = op.outputs[0], inputs_with_role(op, "index")
+    if traits.converts == "dequantize":
+        return result.dtype is DType.f32 and result.size <= _MOST_COMPUTED
+    has_one_type = len({t.dtype for t in (*op.inputs, *op.outputs) if t not in indices}) == 1
+    is_quick = traits.cheap or (bool(indices) and not traits.may_reduce)
+    return REFERENCES[op.kind].exact and is_quick and has_one_type and not traits.checks_range
 
 
 def _waves(steps: Sequence[Step]) -> Iterator[list[Step]]:
@@ -116,14 +122,19 @@ def _one_block(tensors: Sequence[Tensor], orders: Mapping[int, Order]) -> list[A
     return arrays
 
 
-def _copy(source: Any, target: Any) -> None:
-    """In pieces, so that a large table is never in memory twice."""
+def _pieces(source: Any, target: Any) -> Iterator[tuple[Any, Any]]:
+    """Of a copy, so that a large table is never in memory twice."""
     if source.nbytes <= _COPIED_AT_ONCE:
-        target[...] = source
-        release_pages(source)
+        yield source, target
     elif len(source) == 1:
-        _copy(source[0], target[0])
+        yield from _pieces(source[0], target[0])
     else:
         middle = len(source) // 2
-        _copy(source[:middle], target[:middle])
-        _copy(source[middle:], target[middle:])
+        yield from _pieces(source[:middle], target[:middle])
+        yield from _pieces(source[middle:], target[middle:])
+
+
+def _copy(piece: tuple[Any, Any]) -> None:
+    source, target = piece
+    target[...] = source
+    release_pages(source)

@@ -17,7 +17,7 @@ from jaxgraph.frontend.onnx_import.raw_data import split_raw_data
 from jaxgraph.graph import GraphError, limits, onnx_files
 from jaxgraph.graph.mapped_files import map_file, release_pages
 
-LEAST_MAPPED_BYTES = 64 << 20  # a smaller file is read, and may then change
+LEAST_MAPPED_BYTES = 16 << 20  # a smaller file is read, and may then change
 _FIELDS_OF_NUMBERS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 
 
