@@ -53,7 +53,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--engine", default="cpu", help="cpu, gpu or gpu:N (cpu)")
     add("--kernels", default="auto", choices=("auto", "xla"), help="xla generates none (auto)")
     add("--policy", default="fusion", choices=("fusion", "debug"), help="debug fuses nothing")
-    add("--threads", type=_within(1, 1024), metavar="N", help="for each worker (all cores)")
+    add(
+        "--threads", type=_within(1, 1024), metavar="N", help="at most, for each worker (all cores)"
+    )
     for name, summary in (("winograd", "allow Winograd kernels"), ("disk-cache", "reuse compiles")):
         add(
             f"--{name}",

@@ -16,7 +16,11 @@ _OPTIONS: Mapping[str, dict[str, bool | int]] = {
 }
 
 
-def xla_options(device: Device, deterministic: bool = False) -> dict[str, bool | int]:
+# A profile of a CUDA graph names the graph, and not the kernels in it.
+SINGLE_LAUNCHES: Mapping[str, Any] = {"xla_gpu_enable_command_buffer": ""}
+
+
+def xla_options(device: Device, deterministic: bool = False) -> dict[str, Any]:
     options = dict(_OPTIONS.get(device.platform, {}))
     if deterministic and device.platform == "gpu":
         options["xla_gpu_exclude_nondeterministic_ops"] = True

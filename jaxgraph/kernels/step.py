@@ -56,6 +56,7 @@ class Step:
     impl: str = "xla"
     code: GeneratedCode | None = None  # the generated kernel, if it is one
     inner: tuple["Step", ...] = ()  # those of a loop's or a branch's bodies
+    guard: Tensor | None = None  # a last output, false in a run that falls back on the plain ops
     arena_bytes: int = 0  # the size of the arena in which it finds some of its tensors
 
     @property

@@ -70,6 +70,7 @@ class Job:
     source: Files | Stored | None = None  # for a load whose body holds no upload
     encoding: str = ""
     json_size: int | None = None
+    busy_workers: int = 1  # as it is sent, its own among them
 
 
 @dataclass(frozen=True)

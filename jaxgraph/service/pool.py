@@ -6,7 +6,7 @@ import multiprocessing
 import pickle
 import signal
 import socket
-from collections.abc import AsyncIterator, Callable, MutableSequence
+from collections.abc import AsyncIterator, Callable, Mapping, MutableSequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from http import HTTPStatus
@@ -50,10 +50,11 @@ class Worker:
         config: Config,
         cells: MutableSequence[int],
         cell: int,
+        running: Mapping[int, "Worker"],
         on_exit: Callable[["Worker"], None],
     ) -> None:
         self.cell, self.models, self.accepting = cell, 0, True
-        self._timeout_s, self._on_exit = config.timeout_s, on_exit
+        self._timeout_s, self._running, self._on_exit = config.timeout_s, running, on_exit
         self._loop = asyncio.get_running_loop()
         self._idle: list[socket.socket] = []
         self._busy, self._lost_jobs, self._killed, self._gone = 0, 0, False, False
@@ -67,8 +68,9 @@ class Worker:
         self._started = asyncio.create_task(self._wait_for_start())
 
     async def call(self, job: Job, body: Body) -> Answer:
-        job = replace(job, encoding=body.encoding, json_size=body.json_size)
         self._busy += 1
+        busy = sum(bool(worker._busy) for worker in self._running.values())
+        job = replace(job, encoding=body.encoding, json_size=body.json_size, busy_workers=busy)
         try:
             await asyncio.shield(self._started)  # importing JAX is no request's time
             async with asyncio.timeout(self._timeout_s or None):
@@ -223,7 +225,8 @@ class Pool:
         free = [cell for cell in range(1, len(self._cells)) if cell not in self._running]
         if not free:
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "the workers are restarting", "try again")
-        worker = self._running[free[0]] = Worker(self._config, self._cells, free[0], self._forget)
+        worker = Worker(self._config, self._cells, free[0], self._running, self._forget)
+        self._running[free[0]] = worker
         return worker
 
     def _forget(self, worker: Worker) -> None:

@@ -21,6 +21,7 @@ from jaxgraph.compiler.devices import find_device
 from jaxgraph.frontend.plugins import Plugin
 from jaxgraph.graph import GraphError
 from jaxgraph.graph.errors import blame
+from jaxgraph.kernels.backends import share_cores
 from jaxgraph.service.config import Config
 from jaxgraph.service.documents import Reserve, inflate, parse
 from jaxgraph.service.hosted import Hosted
@@ -100,6 +101,7 @@ class Host:
             body = inflate(body, self._config.max_body, reserve)
         match job.action:
             case "infer":
+                share_cores(job.busy_workers)
                 return self._models[job.key].infer(body, job.json_size, reserve)
             case "explain" | "profile" | "bench":
                 return inspect(job.action, self._models[job.key], parse(body, reserve), reserve)

@@ -10,7 +10,9 @@ from jaxgraph.cli import main
 from jaxgraph.compiler import Options
 from jaxgraph.graph import GraphError
 from jaxgraph.kernels import machine
-from jaxgraph.kernels.cpu.runtime.scheduler import TASKS, THREADS
+from jaxgraph.kernels.backends import share_cores
+from jaxgraph.kernels.cpu.runtime import code
+from jaxgraph.kernels.cpu.runtime.scheduler import MOST_THREADS, TASKS, THREADS
 from jaxgraph.kernels.step import generated_code
 
 
@@ -21,7 +23,7 @@ def test_the_count_bounds_the_kernels_and_keeps_the_values():
     for threads in (1, 3):
         program = jaxgraph.compile(graph, graph.constants_among(inputs), threads=threads)
         codes = generated_code(program.executable().plan.steps)
-        assert max(code.entry[THREADS - TASKS] for code in codes) == threads
+        assert max(each.entry[THREADS - TASKS] for each in codes) == threads
         results += program({t.id: inputs[t.id] for t in program.inputs}).values()
     np.testing.assert_array_equal(*results)
 
@@ -42,3 +44,20 @@ def test_a_sweep_records_each_count(capsys):
     cases = json.loads(capsys.readouterr().out)["cases"]
     assert [case["threads"] for case in cases] == [1, machine.core_count()]
     assert "--threads=1" in cases[0]["repro"]
+
+
+@needs_kernels
+def test_a_process_can_be_held_to_its_share_of_the_cores():
+    graph = layers.ffn(256, 256)
+    inputs = jaxgraph.sample_inputs(graph)
+    program = jaxgraph.compile(graph, graph.constants_among(inputs), threads=2, tune=False)
+    run = program.bind({t.id: inputs[t.id] for t in program.inputs})
+    (expected,) = run.outputs().values()
+    try:
+        share_cores(1000)
+        assert code._settings[MOST_THREADS] == 1
+        run.poison()
+        run()
+    finally:
+        share_cores(1)
+    np.testing.assert_array_equal(*run.outputs().values(), expected)

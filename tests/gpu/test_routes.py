@@ -6,6 +6,7 @@ import random
 
 import gpu_graphs
 import jax
+import layers
 import ml_dtypes
 import numpy as np
 import pytest
@@ -13,10 +14,14 @@ from gpu_graphs import ROUTED_CASES, SQUARE, attention, convolution, product
 from gpu_harness import replace_cudnn, require_gpu, route_on_cpu
 from numpy.testing import assert_allclose
 
+import jaxgraph
 from jaxgraph import compiler, reference
+from jaxgraph.compiler.execution import bound
 from jaxgraph.compiler.planning.plan import make_plan
 from jaxgraph.driver.check import check
+from jaxgraph.driver.explain import explanation
 from jaxgraph.driver.fill import sample_inputs
+from jaxgraph.driver.timing import Budget
 from jaxgraph.frontend import Builder
 
 BF16 = ml_dtypes.bfloat16
@@ -75,6 +80,24 @@ def test_a_subnormal_f16_mask_and_a_fill_of_zero_take_the_flash_branch(marked_fl
     inputs[4][:], inputs[5][:] = 3e-6, 0
     (y,) = compiler.compile(graph)(inputs).values()
     assert (np.asarray(y) == 7).all()
+
+
+@pytest.mark.parametrize(("scale", "suffix"), [(0.25, ""), (1e10, "_fallback")])
+def test_reports_name_the_branch_that_ran(scale, suffix, engine):
+    options = {"inputs": {3: np.float32([scale])}, "engine": engine}
+    result = jaxgraph.bench(attention(), runs=5, **options)
+    assert result.fused.impl == f"cudnn_attention{suffix}", result
+    assert ("run one by one" in str(jaxgraph.explain(attention(), **options))) == bool(suffix)
+
+
+def test_a_profile_has_each_kernels_time(engine, monkeypatch):
+    monkeypatch.setattr(bound, "is_gpu", lambda device: True)
+    monkeypatch.setattr(explanation, "measure_rooflines", lambda *_: {})
+    graph = layers.bottleneck(1, 8, 8)
+    program = compiler.compile(graph, engine=engine).bind(sample_inputs(graph))
+    assert program.for_profiler() is not program
+    times = explanation.explain_bound(program, "", Budget(ms=50)).profile.kernels_ms
+    assert len(times) > 2 and all(times)
 
 
 def set_row(value):

@@ -16,8 +16,10 @@ from jaxgraph.compiler.execution.executable import Executable
 from jaxgraph.compiler.execution.schedule import PartitionCall, run_schedule
 from jaxgraph.compiler.partitions.partition import Partition
 from jaxgraph.compiler.partitions.transfers import place_inputs
-from jaxgraph.kernels.backends import backend_for
+from jaxgraph.compiler.xla import SINGLE_LAUNCHES
+from jaxgraph.kernels.backends import backend_for, is_gpu
 from jaxgraph.kernels.orders import to_logical, to_physical
+from jaxgraph.kernels.step import Step
 from jaxgraph.ops.opaque import x64_if
 
 
@@ -37,6 +39,7 @@ class Bound:
             i: buffers.private_copy(to_physical(array, orders[i]), executable.device)
             for i, array in inputs.items()
         }
+        self._input_ids = list(placed)
         self._placed_inputs = place_inputs(executable.partitions, placed)
         self._values: dict[Any, jax.Array] = placed  # by tensor id, or by a key of the workspace
         self._written: dict[Hashable, jax.ShapeDtypeStruct] = {}
@@ -96,6 +99,24 @@ class Bound:
         with self._lock, x64_if(self.executable.needs_x64):
             copies = {i: to_logical(self._values[i], orders[i]).copy() for i in self._last_ids}
             return renamed(self.executable.hand_over(jax.block_until_ready(copies)), self._names)
+
+    def fallbacks(self) -> list[Step]:
+        """The steps whose guards send these inputs to the plain ops. Asking takes a compile."""
+        guards = {step: step.guard for step in self.executable.plan.steps if step.guard}
+        if not guards:
+            return []
+        results = Bound(self.executable.showing([*guards.values()]), self._inputs()).outputs()
+        return [step for step, guard in guards.items() if not results[guard.id]]
+
+    def for_profiler(self) -> "Bound":
+        """Itself, or for a GPU a twin that launches the same kernels one by one."""
+        if not any(is_gpu(partition.device) for partition in self.executable.partitions):
+            return self
+        return Bound(self.executable.showing((), **SINGLE_LAUNCHES), self._inputs())
+
+    def _inputs(self) -> dict[int, jax.Array]:
+        orders = self.executable.plan.orders
+        return {i: to_logical(self._values[i], orders[i]) for i in self._input_ids}
 
     def _run_poisoning(self) -> None:
         with ExitStack() as stack:

@@ -109,11 +109,13 @@ class Executable:
         twin._schedule = []
         return twin
 
-    def showing(self, tensors: Sequence[Tensor]) -> "Executable":
+    def showing(self, tensors: Sequence[Tensor], **xla_options: Any) -> "Executable":
         """For a `Bound` that runs the same steps, and gives these results of theirs too."""
         twin, graph = copy.copy(self), self.plan.graph
         twin.plan = replace(self.plan, graph=replace(graph, outputs=(*graph.outputs, *tensors)))
-        twin.partitions = tuple(partition.giving(tensors) for partition in self.partitions)
+        twin.partitions = tuple(
+            partition.giving(tensors, xla_options) for partition in self.partitions
+        )
         twin._output_ids = [*self._output_ids, *(t.id for t in tensors)]
         twin._wide = [*self._wide, *(t for t in tensors if t.dtype == DType.s64)]
         return twin

@@ -7,6 +7,7 @@ from jaxgraph.compiler.devices import Device
 from jaxgraph.compiler.options import Options
 from jaxgraph.compiler.partitions.partition import Originals, Partition
 from jaxgraph.compiler.planning.plan import Plan
+from jaxgraph.compiler.xla import xla_options
 from jaxgraph.graph import Tensor
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops import traits_of
@@ -44,13 +45,13 @@ def make_partitions(plan: Plan, options: Options) -> tuple[Partition, ...]:
         donated = [inputs.pop(i) for i in donors if i in inputs and i not in wanted]
         reads = (*inputs.values(), *donated)
         wanted.update(t.id for t in reads)
-        partitions.append(((tuple(steps), reads, outputs, plan.orders, place), len(donated)))
+        flags = xla_options(place, options.deterministic)
+        partitions.append(((tuple(steps), reads, outputs, plan.orders, place, flags), len(donated)))
     originals: Originals = {}
     shared = (
         plan.graph.fpmath,
         options.disk,
         originals,
-        options.deterministic,
         bool(options.extensions),
     )
     return tuple(Partition(*fields, *shared, donated=n) for fields, n in reversed(partitions))

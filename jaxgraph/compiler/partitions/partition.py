@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +20,6 @@ from jaxgraph.compiler.cache.disk import NO_CACHE, DiskCache
 from jaxgraph.compiler.devices import Device
 from jaxgraph.compiler.partitions import workspace
 from jaxgraph.compiler.planning.tracing import trace
-from jaxgraph.compiler.xla import xla_options
 from jaxgraph.graph import DType, FpMath, Op, Order, Tensor
 from jaxgraph.kernels.backends import backend_for
 from jaxgraph.kernels.orders import to_logical, to_physical
@@ -41,11 +41,11 @@ class Partition:
     outputs: tuple[Tensor, ...]
     orders: Mapping[int, Order]
     device: Device
+    xla_options: Mapping[str, Any]
     fpmath: FpMath
     disk: DiskCache = NO_CACHE
     # Shared by the partitions of one executable, so that repeated layers compile once.
     originals: Originals = field(default_factory=dict, repr=False)
-    deterministic: bool = False
     has_extensions: bool = True  # whether a rule of the user's may be among its steps
     donated: int = 0  # so many of its last inputs are given up, in the order of their successors
     id: int = field(default_factory=_ids.__next__)
@@ -66,11 +66,13 @@ class Partition:
     def ops(self) -> tuple[Op, ...]:
         return tuple({op.id: op for step in self.steps for op in step.ops}.values())
 
-    def giving(self, tensors: Sequence[Tensor]) -> "Partition":
+    def giving(self, tensors: Sequence[Tensor], further_options: Mapping[str, Any]) -> "Partition":
         """One that is yet to be compiled, and also gives those of `tensors` that it makes."""
         own = {t.id for step in self.steps for t in step.outputs} - {t.id for t in self.outputs}
         outputs = (*self.outputs, *(t for t in tensors if t.id in own))
-        return Partition(self.steps, self.inputs, outputs, self.orders, self.device, self.fpmath)
+        options = {**self.xla_options, **further_options}
+        ports = self.steps, self.inputs, outputs, self.orders
+        return Partition(*ports, self.device, options, self.fpmath)
 
     def spec(self, tensor: Tensor) -> jax.ShapeDtypeStruct:
         logical = storage.spec(tensor)
@@ -231,7 +233,7 @@ class Partition:
             with x64_if(needs_x64(self.ops)):
                 return self.traced(reuse, by_address, in_arena, spare_bytes).lower()
 
-        options = xla_options(self.device, self.deterministic)
+        options = dict(self.xla_options)
         build = partial(
             artefacts.xla_executable, self.disk, lower, self.steps, self.device, options
         )

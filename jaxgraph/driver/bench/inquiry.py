@@ -64,7 +64,7 @@ class Inquiry:
             each = replace(budget, ms=budget.ms / _EDGES_PER_BUDGET)
             found = ablate_edges(fused, self._arrays, progress(edges), each, self._runner)
             explanation = replace(explanation, ablations=tuple(found))
-        return replace(explanation, notes=tuple(dict.fromkeys(self._notes)))
+        return replace(explanation, notes=tuple(dict.fromkeys([*explanation.notes, *self._notes])))
 
     def _runner(self, contender: Contender) -> TimedCall:
         cold = self._settings.cold_cache

@@ -76,7 +76,7 @@ def _described(contender: Contender) -> Variant:
         compile_ms=executable.compile_ms,
         partitions=len(executable.partitions),
         kernels=contender.kernel_count,
-        impl=implementation_names(executable.partitions),
+        impl=implementation_names(executable.partitions, contender.bound.fallbacks()),
         temp_bytes=max((each.temp_size_in_bytes for each in analyses if each), default=0),
         transfers=len(executable.transfers),
         transfer_bytes=sum(transfer.tensor.nbytes for transfer in executable.transfers),

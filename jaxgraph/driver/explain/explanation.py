@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from jaxgraph.compiler import Bound
 from jaxgraph.driver.explain.ablation import Ablation
 from jaxgraph.driver.explain.fusion import Fusion, KernelInfo
+from jaxgraph.driver.explain.info import fallback_notes
 from jaxgraph.driver.explain.profile import Profile, profile_kernels
 from jaxgraph.driver.explain.reading import describe_fusion
 from jaxgraph.driver.explain.roofline import Roofline, Standing, measure_rooflines, standing
@@ -36,11 +37,11 @@ def explain_bound(
 ) -> Explanation:
     """Describe a bound program, and with a budget, profile it. `run` stands in for calling it."""
     fusion = describe_fusion(bound.executable)
-    explanation = Explanation(case, fusion)
+    explanation = Explanation(case, fusion, notes=tuple(fallback_notes(bound.fallbacks())))
     if profile is None:
         return explanation
     return replace(
         explanation,
-        profile=profile_kernels(bound.executable, run or bound, fusion, profile),
+        profile=profile_kernels(bound, run or bound, fusion, profile),
         rooflines=measure_rooflines(fusion, profile),
     )

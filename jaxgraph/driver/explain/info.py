@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from jaxgraph.compiler import Partition
@@ -10,7 +10,7 @@ from jaxgraph.compiler.devices import engine_name
 from jaxgraph.compiler.events import Event
 from jaxgraph.compiler.partitions.transfers import Transfer
 from jaxgraph.graph import FpMath, Graph, Op, Tensor, dense_strides
-from jaxgraph.kernels.step import with_inner
+from jaxgraph.kernels.step import Step, with_inner
 from jaxgraph.ops import flops, traits_of
 
 _QUANTIZED_FAMILIES = {"convolution", "convtranspose", "matmul", "unary", "pooling"}
@@ -87,10 +87,19 @@ def _describe_transfer(transfer: Transfer, ms: float) -> EventInfo:
     )
 
 
-def implementation_names(partitions: Iterable[Partition]) -> str:
+def implementation_names(partitions: Iterable[Partition], fallbacks: Collection[Step] = ()) -> str:
     """The names of the implementations that run, once each, in order."""
     steps = with_inner(step for each in partitions for step in each.steps)
-    return "+".join(dict.fromkeys(step.impl for step in steps))
+    names = (f"{step.impl}_fallback" if step in fallbacks else step.impl for step in steps)
+    return "+".join(dict.fromkeys(names))
+
+
+def fallback_notes(fallbacks: Iterable[Step]) -> list[str]:
+    return [
+        f"on these inputs, ops {step.ops[0].id} to {step.ops[-1].id} run one by one, and not in "
+        f"{step.impl}"
+        for step in fallbacks
+    ]
 
 
 def subgraph(partition: Partition) -> Graph:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxgraph.compiler import Executable, Partition
-from jaxgraph.compiler.xla import xla_options
 from jaxgraph.graph import GraphError
 from jaxgraph.kernels.step import GeneratedCode, with_inner
 
@@ -55,8 +54,7 @@ def _written_by_xla(partition: Partition, stage: str) -> Iterator[tuple[str, str
     pattern = "*ir-with-opt*.ll" if stage == "llvm" else machine_code
     with tempfile.TemporaryDirectory() as folder:
         dump = {"xla_dump_to": folder, "xla_dump_emitter_re": "llvm"}
-        options = xla_options(partition.device, partition.deterministic)
-        partition.traced().lower().compile({**options, **dump})
+        partition.traced().lower().compile({**partition.xla_options, **dump})
         for path in sorted(Path(folder).glob(pattern)):
             text = _disassemble(path) if path.suffix == ".o" else path.read_text()
             yield f", XLA's {path.name}", text

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from jaxgraph.compiler import Executable, events
+from jaxgraph.compiler import Bound, Executable, events
 from jaxgraph.driver.explain.fusion import Fusion
 from jaxgraph.driver.timing import Budget, TimedCall, measure
 from jaxgraph.driver.timing.rounds import MIN_ROUNDS
@@ -45,10 +45,10 @@ class TraceSpan:
     end_ns: float
 
 
-def profile_kernels(
-    executable: Executable, run: TimedCall, fusion: Fusion, budget: Budget
-) -> Profile:
-    """`run` is a `Bound` of `executable`. Profiled and plain runs take turns, as machines drift."""
+def profile_kernels(bound: Bound, run: TimedCall, fusion: Fusion, budget: Budget) -> Profile:
+    """`run` stands in for `bound`. Profiled and plain runs take turns, as machines drift."""
+    twin = bound.for_profiler()
+    traced = run if twin is bound else twin
     numbers = {(kernel.partition, kernel.name): kernel.number for kernel in fusion.kernels}
     readers = _readers(fusion)
     turn = replace(budget, ms=budget.ms / MIN_ROUNDS / 2)
@@ -59,7 +59,7 @@ def profile_kernels(
     for _ in range(MIN_ROUNDS):
         timing = measure({"whole": run}, turn)["whole"]
         whole_ms += timing.rounds_ms
-        for partitions in _traced_runs(executable, run, min(timing.runs, most)):
+        for partitions in _traced_runs(twin.executable, traced, min(timing.runs, most)):
             samples.append([0.0] * len(numbers))
             launches.append(sum(map(len, partitions)))
             for partition, spans in enumerate(partitions):
@@ -67,6 +67,9 @@ def profile_kernels(
                 own = [span for span in spans if (partition, span.name) in numbers]
                 for name, ns in share_time(until_read(own, readers[partition])).items():
                     samples[-1][numbers[partition, name]] = ns / 1e6
+    if numbers and any(launches) and not any(map(any, samples)):
+        hint = "time the whole with `jaxgraph bench`, and report this with the version of jaxlib"
+        raise GraphError("cannot profile: XLA's profiler names none of the kernels", hint=hint)
     return Profile(
         whole_ms=statistics.median(whole_ms),
         kernels_ms=tuple(map(statistics.median, zip(*samples, strict=True))),

@@ -8,7 +8,7 @@ row masked wholly with a finite value, the run takes the other branch of a `cond
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -81,7 +81,9 @@ def cudnn_attention(scope: GpuScope, first: Op) -> Iterator[Candidate]:
     made = {t.id for op in pattern.ops for t in op.outputs}
     inputs = [t for op in pattern.ops for t in op.inputs if t.id not in made]
     compute = partial(_attend, scope, pattern, heads)
-    step = make_step("cudnn_attention", pattern.ops, inputs, [pattern.result], compute)
+    guard = scope.temporary(DType.boolean)
+    step = make_step("cudnn_attention", pattern.ops, inputs, [pattern.result, guard], compute)
+    step = replace(step, guard=guard)
 
     def emit() -> list[Step]:
         scope.try_out(step)
@@ -149,7 +151,7 @@ def _attend(scope: GpuScope, pattern: Pattern, heads: Heads, values: Values) -> 
         scope.run(pattern.ops, results)
         return results[pattern.result.id]
 
-    return [lax.cond(safe, flash, op_by_op)]
+    return [lax.cond(safe, flash, op_by_op), safe]
 
 
 def _longest_row(x: Array) -> Array:

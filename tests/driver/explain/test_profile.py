@@ -21,7 +21,7 @@ def bound_of(graph, **options):
 def profiled(graph, **options):
     bound = bound_of(graph, **options)
     fusion = describe_fusion(bound.executable)
-    return fusion, profile_kernels(bound.executable, bound, fusion, ONCE)
+    return fusion, profile_kernels(bound, bound, fusion, ONCE)
 
 
 @pytest.mark.parametrize("kernels", ["auto", "xla"])

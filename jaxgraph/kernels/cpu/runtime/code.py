@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import re
+import sys
 import threading
 import time
 import weakref
@@ -28,7 +29,8 @@ FFI_TARGET = "jaxgraph"
 _TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 
 _lock = threading.RLock()
-_poisoners, _poisoners_lock = ctypes.c_int64(), threading.Lock()  # the handler reads the count
+_settings, _poisoners_lock = (ctypes.c_int64 * scheduler.SETTING_WORDS)(), threading.Lock()
+_settings[scheduler.MOST_THREADS] = sys.maxsize
 _live: "weakref.WeakValueDictionary[int, Code]" = weakref.WeakValueDictionary()
 _modules: "weakref.WeakValueDictionary[bytes, _Module]" = weakref.WeakValueDictionary()
 
@@ -189,12 +191,17 @@ if hasattr(os, "register_at_fork"):
 def poisoning() -> Iterator[None]:
     """Meanwhile, every kernel in the process spoils its results' memory before it starts."""
     with _poisoners_lock:
-        _poisoners.value += 1
+        _settings[scheduler.POISONING] += 1
     try:
         yield
     finally:
         with _poisoners_lock:
-            _poisoners.value -= 1
+            _settings[scheduler.POISONING] -= 1
+
+
+def limit_threads(count: int) -> None:
+    """From now on, no launch in this process takes more, whatever it was planned for."""
+    _settings[scheduler.MOST_THREADS] = max(count, 1)
 
 
 @functools.cache
@@ -217,7 +224,7 @@ def _table(target: Target, cache: CodeCache) -> "ctypes.Array[ctypes.Array[ctype
         object_code = _object_code(handler.handler_module(target.unit), target, cache)
         library = jit.Library(object_code, target)
         setup = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
-        if setup(library.address("setup"))(table, ctypes.byref(_poisoners)):
+        if setup(library.address("setup"))(table, _settings):
             raise MemoryError("no thread-local key is left for the kernels' scratch")
         address = ctypes.c_void_p(library.address("handler"))
         jax.ffi.register_ffi_target(FFI_TARGET, jax.ffi.pycapsule(address), platform="cpu")

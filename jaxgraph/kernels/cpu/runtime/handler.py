@@ -33,11 +33,11 @@ _MESSAGE = "jaxgraph: a generated kernel is not loaded, or has no memory to work
 def handler_module(unit: VectorUnit) -> str:
     """XLA calls `handler`. Call `setup` once before, with two addresses.
 
-    One is the kernel table's, and one that of a word that turns poisoning on while it is not 0.
+    One is the kernel table's, and one that of the settings, which each launch reads.
     """
     own = _setup(unit), _poison(unit), _handler(unit)
     preamble = (
-        f"{memory.GLOBALS}{scheduler.GLOBALS}@poisoning = internal global ptr null\n"
+        f"{memory.GLOBALS}{scheduler.GLOBALS}@settings = internal global ptr null\n"
         f'@message = private constant [{len(_MESSAGE) + 1} x i8] c"{_MESSAGE}\\00"'
     )
     return module([*memory.functions(unit), *scheduler.functions(unit), *own], preamble)
@@ -46,7 +46,7 @@ def handler_module(unit: VectorUnit) -> str:
 def _setup(unit: VectorUnit) -> IrFunction:
     k = IrFunction(unit, "setup", ["ptr", "ptr"], "i32")
     put(IrValue(k, "ptr", "@kernels"), 0, k.parameters[0])
-    put(IrValue(k, "ptr", "@poisoning"), 0, k.parameters[1])
+    put(IrValue(k, "ptr", "@settings"), 0, k.parameters[1])
     k.declarations["free"] = "declare void @free(ptr)"
     key, destructor = IrValue(k, "ptr", "@scratch_key"), IrValue(k, "ptr", "@free")
     k.leave(k.call("i32", "pthread_key_create", key, destructor))
@@ -89,7 +89,7 @@ def _list_buffers(frame: IrValue, buffers: IrValue) -> None:
         put(buffers, results + n, get(argument, 3))
         with k.when(get(argument, 2, type="i32").equals(_U16)):
             put(buffers, results + n, get(argument, 3, 0))
-    poisons = get(IrValue(k, "ptr", "@poisoning"), 0, 0).differs(0)
+    poisons = get(IrValue(k, "ptr", "@settings"), 0, scheduler.POISONING).differs(0)
     for n in k.range(results):
         result = get(frame, _RESULTS + 2, n, type="ptr")
         put(buffers, n, get(result, 3))

@@ -16,6 +16,8 @@ TABLE_SLOTS = 1 << 16
 # A kernel's entry in the table.
 # Of its THREADS, all that are beyond WOKEN_THREADS are taken only if they are waiting already.
 KEY, TASK_FUNCTION, TASKS, SCRATCH_BYTES, THREADS, WOKEN_THREADS, ENTRY_WORDS = range(7)
+# The process's settings. Poisoning is on while its word is not 0.
+POISONING, MOST_THREADS, SETTING_WORDS = range(3)
 
 _API, _CONTEXT = 2, 3  # in a call frame
 _SCHEDULE, _POOL_SIZE, _DESTROY_ERROR = 17, 18, 8  # the API's functions
@@ -94,7 +96,8 @@ def _thread_count(frame: IrValue, entry: IrValue) -> IrValue:
         error = call_api(frame, _POOL_SIZE, get(frame, _CONTEXT), pool)
         with k.when(error.differs(0)):  # no pool: the caller works alone
             call_api(frame, _DESTROY_ERROR, error)
-    most, at_hand = k.lift(k.min(get(entry, THREADS), get(pool, 0) + 1)), Variable(k.lift(1))
+    allowed = k.min(get(IrValue(k, "ptr", "@settings"), 0, MOST_THREADS), get(pool, 0) + 1)
+    most, at_hand = k.lift(k.min(get(entry, THREADS), allowed)), Variable(k.lift(1))
     for seat in _seats(most - 1):
         at_hand.value += watch(seat, 0).equals(_WAITING).cast("zext", "i64")
     return k.lift(k.min(most, k.max(get(entry, WOKEN_THREADS), at_hand.value)))
