@@ -344,7 +344,11 @@ class _StrassenWriter:
                 for strip, _, tile in tile_loop(k, k.target.f32, panels.tile, count):
                     numbers = [(self.listed + n).load_scalar() for n in strip.numbers]
                     rows = [self.rows.row(number) + start for number in numbers]
-                    tile.accumulate(extent(k, start, run, panels.steps), rows, panel)
+                    number, strips = strip.first // panels.tile.mr, 2 * self.plan.strips
+                    ahead = Prefetch.shared(
+                        panel + panels.size, min(run, panels.steps), 4 * self.nr, number, strips
+                    )
+                    tile.accumulate(extent(k, start, run, panels.steps), rows, panel, ahead)
                     with k.when(start > 0):
                         for i, j, total in tile:
                             total.value += self._result(numbers[i], member, j).load()
