@@ -6,6 +6,7 @@ from kernel_harness import assert_kernel, needs_kernels, planning_for
 
 import jaxgraph
 from jaxgraph.compiler import Options
+from jaxgraph.compiler.planning.layout import memory_orders
 from jaxgraph.compiler.planning.plan import make_plan
 from jaxgraph.frontend import Builder
 from jaxgraph.kernels.candidate import Declined
@@ -98,3 +99,17 @@ def test_explain_says_why_attention_did_not_fuse():
     q, k, v = (b.input(name, [64, 64]) for name in "qkv")
     explanation = jaxgraph.explain(b.build(b.op("SoftMax", q @ k, axis=0) @ v))
     assert "attention, as the SoftMax is not over the keys" in str(explanation)
+
+
+@needs_kernels
+def test_an_image_stays_channels_last_through_a_reshape_and_a_concat():
+    b = Builder()
+    x, w = b.input("x", [1, 3, 64, 64]), b.constant("w", [512, 3, 4, 4])
+    image = b.op("Convolution", x, w, strides=[4, 4], data_format="NCX", weights_format="OIX")
+    patches = image.reshape(1, 512, 256).transpose(0, 2, 1)
+    tokens = b.op("Concat", b.input("first", [1, 1, 512]), patches, axis=1)
+    doubled = b.op("Concat", image, image, axis=1)
+    graph = b.build(b.op("ReLU", tokens), b.op("ReLU", doubled))
+    orders = memory_orders(graph, [w.id], declared=False)
+    assert (orders[patches.id], orders[doubled.id]) == ((0, 1, 2), (0, 2, 3, 1))
+    assert_kernel(b.build(b.op("ReLU", tokens)), "concat")

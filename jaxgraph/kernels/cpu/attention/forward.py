@@ -1,6 +1,5 @@
 """Attention with a running softmax: scores exist only for a tile of rows and a block of keys."""
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -14,7 +13,6 @@ from jaxgraph.kernels.cpu.attention.rows import (
     inverse_of,
     shift_of,
     store_block,
-    tile_overhead,
     values_times_zero,
 )
 from jaxgraph.kernels.cpu.expr.nodes import VALUE, Expr, Name
@@ -22,11 +20,10 @@ from jaxgraph.kernels.cpu.gemm.in_place import add_across, add_along
 from jaxgraph.kernels.cpu.gemm.lhs import Matrix
 from jaxgraph.kernels.cpu.gemm.pack import as_words
 from jaxgraph.kernels.cpu.gemm.panels import Panels
-from jaxgraph.kernels.cpu.gemm.tile import Strip, Tile, cover_cycles, strips
+from jaxgraph.kernels.cpu.gemm.tile import Strip, Tile, strips
 from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
 from jaxgraph.kernels.cpu.loops import extent, live, odd_lines
 from jaxgraph.kernels.cpu.sharing import block_rows, cut_evenly
-from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.target.microkernel import TileShape
 from jaxgraph.kernels.cpu.vector import math as fn
 from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
@@ -42,33 +39,6 @@ class _Packed(NamedTuple):
     keys: Pointer
     values: Pointer
     sizes: Pointer  # the largest magnitudes of its keys and its values; noted only under a mask
-
-
-def attention_tiles(target: Target, problem: Attention) -> tuple[float, TileShape, TileShape]:
-    """The cycles of both products, and their tiles, which have the same rows."""
-    (batches, rows, depth), (_, columns, keys) = problem.queries.shape, problem.values.shape
-    (first, second), lanes = problem.microkernels, target.lanes
-    scoring = {
-        x: cover_cycles(first, lanes, x, rows, keys) * first.steps(depth) for x in first.shapes
-    }
-    mixing = {
-        x: cover_cycles(second, lanes, x, rows, columns) * second.steps(keys) for x in second.shapes
-    }
-    most_rows = max(6, target.registers // 4)  # each takes two registers for its exponentials
-    pairs = (
-        (a, b)
-        for a, b in itertools.product(scoring, mixing)
-        if a.mr == b.mr <= most_rows and a.vectors % second.per_word == 0
-    )
-    is_masked = mask.has_a_diagonal(problem.scores)
-
-    def cycles(pair: tuple[TileShape, TileShape]) -> float:
-        return (scoring[pair[0]] + mixing[pair[1]]) * tile_overhead(
-            target, pair[0], keys, is_masked
-        )
-
-    a, b = min(pairs, key=cycles)
-    return batches * (scoring[a] + mixing[b]), a, b
 
 
 def write_attention(

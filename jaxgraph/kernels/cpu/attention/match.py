@@ -8,7 +8,7 @@ from jaxgraph.graph import DType, Op, Tensor
 from jaxgraph.kernels.candidate import Candidate, Declined, Unrelated
 from jaxgraph.kernels.cpu.attention.backward import plan_gradient, write_gradient
 from jaxgraph.kernels.cpu.attention.decoding import decoding_steps, is_decoding
-from jaxgraph.kernels.cpu.attention.forward import attention_tiles, write_attention
+from jaxgraph.kernels.cpu.attention.forward import write_attention
 from jaxgraph.kernels.cpu.attention.frame import Frame, Reader, one_per_batch, shared_rows
 from jaxgraph.kernels.cpu.attention.operands import AttentionRegion
 from jaxgraph.kernels.cpu.attention.problem import (
@@ -20,6 +20,7 @@ from jaxgraph.kernels.cpu.attention.problem import (
     Mixing,
     Scoring,
 )
+from jaxgraph.kernels.cpu.attention.tiles import attention_tiles
 from jaxgraph.kernels.cpu.elementwise.chain import Chain
 from jaxgraph.kernels.cpu.elementwise.second_pass import sum_of_splits
 from jaxgraph.kernels.cpu.expr.from_jaxpr import without_rounding

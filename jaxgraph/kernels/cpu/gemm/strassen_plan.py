@@ -81,9 +81,10 @@ def plan_strassen(scope: CpuScope, left: Expr, panels: Panels) -> StrassenPlan |
         own = replace(panels, tile=tile)
         return StrassenPlan(target, Matrix(left, own, round_up(block_rows, 2 * tile.mr)), own)
 
+    # With open axes, all lengths share the weights as they are packed for the direct form.
     tiles = [
         tile
-        for tile in target.f32.shapes
+        for tile in ([panels.tile] if scope.graph.is_open else target.f32.shapes)
         if tile.vectors in scope.costs.strassen_vectors and tile.vectors % len(panels.operands) == 0
     ]
-    return min(map(plan, tiles), key=lambda each: each.cycles)
+    return min(map(plan, tiles), key=lambda each: each.cycles, default=None)
