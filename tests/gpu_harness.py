@@ -3,9 +3,11 @@
 import functools
 
 import jax
+import numpy as np
 import pytest
 from jax.experimental import topologies
 
+import jaxgraph
 from jaxgraph.compiler import Options
 from jaxgraph.compiler.partitions.grouping import make_partitions
 from jaxgraph.compiler.planning import plan
@@ -67,7 +69,7 @@ def assume_cudnn(monkeypatch):
 
 
 @functools.cache
-def _described_card():
+def described_card():
     return topologies.get_topology_desc("", "cuda", target_config=_CARD, topology="1x1x1").devices[
         0
     ]
@@ -76,7 +78,7 @@ def _described_card():
 def plan_for_described_card(monkeypatch):
     """XLA's CUDA plugin compiles for a card that is only described. It cannot run the result."""
     try:
-        card = _described_card()
+        card = described_card()
     except NotImplementedError:
         pytest.skip("needs the cuda extra, and JAX_PLATFORMS=cpu where there is no GPU")
     assume_cudnn(monkeypatch)
@@ -101,3 +103,16 @@ def optimised_hlo(graph, fold=False, triton=True, **options):
 
 def shipped_graphs():
     return [pytest.param(lambda name=name: infer(load(name)), id=name) for name in shipped_cases()]
+
+
+def imported_graphs():
+    def from_onnx():
+        import onnx_models  # which skips without the extra
+
+        return jaxgraph.load(onnx_models.encoder(2, 8))
+
+    def from_jax():
+        x = np.ones((64, 64), "f4")
+        return jaxgraph.from_jax(jax.grad(lambda w: jax.nn.softmax(x @ w).std()), x)
+
+    return [pytest.param(from_onnx, id="onnx"), pytest.param(from_jax, id="jax")]

@@ -2,18 +2,27 @@
 
 import re
 
+import jax
 import layers
 import pytest
 from gpu_graphs import E4M3, E4M3_IMAGE, ROUTED_CASES, SQUARE, attention, convolution, product
-from gpu_harness import optimised_hlo, plan_for_described_card, shipped_graphs
+from gpu_harness import (
+    described_card,
+    imported_graphs,
+    optimised_hlo,
+    plan_for_described_card,
+    shipped_graphs,
+)
+from jax.sharding import make_single_device_sharding
 from op_table import CASES
 
+import jaxgraph
 from jaxgraph.compiler.hlo import parse, read_kernels
 from jaxgraph.frontend import Builder
 
 
 @pytest.fixture(autouse=True)
-def described_card(monkeypatch):
+def on_described_card(monkeypatch):
     plan_for_described_card(monkeypatch)
 
 
@@ -33,6 +42,7 @@ def library_calls(hlo):
 
 ALL = [
     *shipped_graphs(),
+    *imported_graphs(),
     *(pytest.param(case.build, id=str(case)) for case in CASES),
     *(pytest.param(build, id=name) for name, (_, build) in ROUTED_CASES.items()),
 ]
@@ -117,3 +127,14 @@ def test_a_cast_there_and_back_still_rounds():
     b = Builder()
     rounded = b.op("TypeCast", b.input("x", [64]), dtype="bf16")
     assert "reduce-precision" in optimised_hlo(b.build(b.op("TypeCast", rounded, dtype="f32")))
+
+
+def test_a_jitted_training_step_compiles():
+    def loss(w, x):
+        return jax.nn.log_softmax(jax.nn.gelu(x @ w)).mean()
+
+    sharding = make_single_device_sharding(described_card())
+    spec = jax.ShapeDtypeStruct((256, 256), "float32", sharding=sharding)
+    lowered = jaxgraph.jit(jax.grad(loss)).lower(spec, spec)
+    assert "@jaxgraph" not in lowered.as_text()
+    assert read_kernels(lowered.compile({"xla_gpu_autotune_level": 0}).as_text())

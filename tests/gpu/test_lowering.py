@@ -3,7 +3,7 @@
 import layers
 import pytest
 from gpu_graphs import ROUTED_CASES, SQUARE, attention
-from gpu_harness import assume_cudnn, partition, route_on_cpu, shipped_graphs
+from gpu_harness import assume_cudnn, imported_graphs, partition, route_on_cpu, shipped_graphs
 from op_table import CASES
 
 
@@ -16,6 +16,7 @@ def lower(monkeypatch):
 
 ALL = [
     *shipped_graphs(),
+    *imported_graphs(),
     *(pytest.param(case.build, id=str(case)) for case in CASES),
     *(pytest.param(build, id=name) for name, (_, build) in ROUTED_CASES.items()),
 ]

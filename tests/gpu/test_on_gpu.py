@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from command import small_layer
-from gpu_harness import require_gpu, shipped_graphs
+from gpu_harness import imported_graphs, require_gpu, shipped_graphs
 from op_table import CASES
 
 from jaxgraph import compiler
@@ -21,7 +21,12 @@ def gpu():
 
 
 @pytest.mark.parametrize(
-    "build", [*shipped_graphs(), *(pytest.param(case.build, id=str(case)) for case in CASES)]
+    "build",
+    [
+        *shipped_graphs(),
+        *imported_graphs(),
+        *(pytest.param(case.build, id=str(case)) for case in CASES),
+    ],
 )
 def test_it_matches_the_reference(build):
     result = check(build(), engine="gpu")
