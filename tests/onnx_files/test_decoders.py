@@ -73,6 +73,10 @@ BODIES = {
         keys32 = Cast<to=6>(keys)
         y, present_k, present_v = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=2>(
             q, k, v, past_k, past_v, ends32, keys32)""",
+    # A size that stays the same for a short past, and only later grows.
+    "uneven": _SPELT_OUT
+    + """beyond = Range(six, first, one) count = Size(beyond) factor = Cast<to=1>(count)
+        y = Add(mixed, factor)""",
     # A mean over the positions would count those beyond the live length.
     "unknown": _SPELT_OUT + "mean = ReduceMean(present_v, axis2) y = Add(mixed, mean)",
 }
@@ -80,7 +84,7 @@ BODIES = {
 
 def decoder(kind):
     cache, rng = "float[batch, 2, {}, 16]", np.random.default_rng(0)
-    result = "batch, 2, new, 16" if kind in ("concat", "unknown") else "batch, new, 32"
+    result = "batch, 2, new, 16" if kind in ("concat", "unknown", "uneven") else "batch, new, 32"
     model = onnx.parser.parse_model(
         f"""<ir_version: 10, opset_import: ["": 23, "com.microsoft": 1]>
         decoder (int64[batch, new] ids, int64[batch, total] attention_mask,
@@ -92,7 +96,15 @@ def decoder(kind):
     shapes |= dict.fromkeys(("wq", "wk", "wv"), (32, 32))
     weights = {name: rng.normal(0, 0.4, shape).astype("f4") for name, shape in shapes.items()}
     weights |= {"nought": np.float32(0), "lowest": np.finfo("f4").min}
-    numbers = {"zero": 0, "one": 1, "axis0": [0], "axis1": [1], "axis2": [2], "axes12": [1, 2]}
+    numbers = {
+        "zero": 0,
+        "one": 1,
+        "six": 6,
+        "axis0": [0],
+        "axis1": [1],
+        "axis2": [2],
+        "axes12": [1, 2],
+    }
     numbers |= {"minus_one": [-1], "depth": [16], "split": [0, 0, 2, 16]}
     for name, x in (weights | numbers).items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(x), name))
@@ -113,8 +125,8 @@ class ByHand:
         mask[-1, 1:2] = not hides
         return {"ids": self.rng.integers(0, 50, (batch, count)), "attention_mask": mask}
 
-    def compare(self, program, count, hides=False):
-        inputs = self.inputs(count, hides)
+    def compare(self, program, count, hides=False, **others):
+        inputs = self.inputs(count, hides) | others
         wanted, *presents = self.session.run(None, inputs | self.state)
         self.state = dict(zip(STATE, presents, strict=True))
         results = program(inputs)
@@ -189,6 +201,29 @@ def test_a_model_that_needs_the_true_length_still_runs():
     with pytest.warns(UserWarning, match="ReduceMean"):
         by_hand.compare(program, 3)
     by_hand.compare(program, 1)
+
+
+def test_sizes_that_the_trace_took_for_granted_are_checked():
+    program, by_hand = started("uneven")
+    for count in (6, 1):
+        by_hand.compare(program, count)
+    with pytest.warns(UserWarning, match="Size"):
+        by_hand.compare(program, 1)
+
+
+def test_lengths_of_grouped_attention_as_inputs():
+    model = decoder("grouped")
+    for name, shape in (("ends32", ["batch"]), ("keys32", [])):
+        model.graph.node.remove(next(x for x in model.graph.node if x.output[0] == name))
+        model.graph.input.append(
+            onnx.helper.make_tensor_value_info(name, onnx.TensorProto.INT32, shape)
+        )
+    program, by_hand = jaxgraph.compile(jaxgraph.load(model), state=STATE), ByHand(model, 2)
+    for count in (4, 1, 1, 1):
+        total = program.length + count
+        lengths = {"ends32": np.full(2, total - 1, "i4"), "keys32": np.array(total, "i4")}
+        by_hand.compare(program, count, **lengths)
+    assert program.cache_info().misses == 2
 
 
 def test_a_cache_cannot_grow_along_a_fixed_axis():

@@ -20,6 +20,7 @@ from jaxgraph.graph import GraphError
 from jaxgraph.graph.templates import NoFixedCache
 
 PROBES = 2, 3  # lengths of the past, at which it shows what grows. Neither empties or broadcasts
+_EVEN = {"Add", "Sub", "Concat", "Gather", "Slice", "Reshape", "Squeeze", "Unsqueeze", "Identity"}
 _SMALL = 64  # elements of a constant that is known by its content
 
 
@@ -33,6 +34,7 @@ class Recipe:
     varies: bool = False  # with the length of the past
     reads_inputs: bool = False  # their values, and not only their shapes
     name: str = ""
+    is_even: bool = False  # whether its elements are sure to grow evenly, as sums of sizes do
 
     @property
     def is_constant(self) -> bool:
@@ -45,10 +47,12 @@ class Recipes:
     def __init__(self, model: ir.Model, opsets: Opsets) -> None:
         self._scope = Scope(Trace(model, {}, {}), ChainMap(), opsets)  # which keeps no tracer alive
         self._made: dict[Hashable, Recipe] = {}
+        # What a trace has taken for some sizes, which each call must bear out.
+        self.assumed: dict[Recipe, Recipe] = {}
 
     def constant(self, x: Known) -> Recipe:
         key = (x.dtype, x.shape, x.tobytes()) if x.size <= _SMALL else id(x)
-        return self._made.setdefault(key, Recipe(lambda *_: x, (), (x, x)))
+        return self._made.setdefault(key, Recipe(lambda *_: x, (), (x, x), is_even=True))
 
     def size(self, first: Known, second: Known) -> Recipe:
         """Numbers that grow evenly with the past, from their values at `PROBES`."""
@@ -56,11 +60,20 @@ class Recipes:
             return self.constant(first)
         slope = second - first
         recipe = Recipe(
-            lambda past, _: first + (past - PROBES[0]) * slope, (), (first, second), True
+            lambda past, _: first + (past - PROBES[0]) * slope,
+            (),
+            (first, second),
+            True,
+            is_even=True,
         )
         return self._made.setdefault(
             ("size", first.shape, first.tobytes(), slope.tobytes()), recipe
         )
+
+    def assume(self, recipe: Recipe, first: Known, second: Known) -> None:
+        """That it grows evenly from these values at `PROBES`."""
+        if not (recipe.is_even and all(map(np.array_equal, recipe.samples, (first, second)))):
+            self.assumed[recipe] = self.size(first, second)
 
     def input(self, name: str, shape: Sequence[int], dtype: Any, axis: int | None) -> Recipe:
         """One that spans all positions along `axis` has only the new ones in its `shape`."""
@@ -70,7 +83,9 @@ class Recipes:
             return np.full(sizes, axis is not None, dtype)
 
         samples = sample(PROBES[0]), sample(PROBES[1])
-        recipe = Recipe(lambda _, arrays: arrays[name], (), samples, axis is not None, True)
+        recipe = Recipe(
+            lambda _, arrays: arrays[name], (), samples, axis is not None, True, repr(name)
+        )
         return self._made.setdefault(name, recipe)
 
     def results(self, node: ir.Node, operands: Sequence[Recipe | None]) -> list[Recipe]:
@@ -104,23 +119,33 @@ class Recipes:
         measures = node.op_type in ("Shape", "Size")
         varies = any(x.varies for x in given)
         reads_inputs = not measures and any(x.reads_inputs for x in given)
-        # Picking one size out of a shape must not make it depend on the others.
+        # A size that stays the same must not depend on the others in its shape.
         picks = node.op_type in ("Gather", "Slice") and all(x.is_constant for x in given[1:])
-        picks_size = picks and not reads_inputs and given[0].samples[0].ndim == 1
-        picks_size = picks_size and (not given[0].operands or given[0].name.endswith("(Shape)"))
+        is_size = measures or (picks and (given[0].is_even or given[0].name.endswith("(Shape)")))
+        terms = given if node.op_type in ("Add", "Sub", "Concat") else given[:1]
+        is_even = node.op_type in _EVEN and all(x.is_even for x in terms)
+        is_even = is_even and all(x in terms or x.is_constant for x in given)
+        is_even = is_even or (node.op_type == "Shape" and not given[0].operands)
 
         def recipe(n: int) -> Recipe:
-            is_same = np.array_equal(*pairs[n])
-            if not (varies or reads_inputs) or ((measures or picks_size) and is_same):
+            if not (varies or reads_inputs):
                 return self.constant(pairs[n][0])
             name = f"{node.name!r} ({node.op_type})"
-            return Recipe(lambda *xs: run(*xs)[n], operands, pairs[n], varies, reads_inputs, name)
+            own = Recipe(
+                lambda *xs: run(*xs)[n], operands, pairs[n], varies, reads_inputs, name, is_even
+            )
+            if not (is_size and np.array_equal(*pairs[n])):
+                return own
+            self.assume(own, *pairs[n])
+            return self.constant(pairs[n][0])
 
         return [recipe(n) for n in range(len(pairs))]
 
 
-def evaluator(wanted: Sequence[Recipe]) -> Callable[[int, Mapping[str, Known]], list[Known]]:
-    """A function of the length of the past, and of a call's arrays by name."""
+def evaluator(
+    wanted: Sequence[Recipe],
+) -> Callable[[int, Mapping[str, Known]], Mapping[Any, Known]]:
+    """From the length of the past and the arrays of a call, by name, to the value of each."""
     ordered: dict[Recipe, None] = {}
     stack = list(wanted)
     while stack:
@@ -131,7 +156,7 @@ def evaluator(wanted: Sequence[Recipe]) -> Callable[[int, Mapping[str, Known]], 
     constants: dict[Recipe | None, Any] = {x: x.samples[0] for x in ordered if x.is_constant}
     steps, constants[None] = [x for x in ordered if not x.is_constant], None
 
-    def evaluate(past: int, arrays: Mapping[str, Known]) -> list[Known]:
+    def evaluate(past: int, arrays: Mapping[str, Known]) -> Mapping[Any, Known]:
         values = dict(constants)
         with np.errstate(all="ignore"):
             for step in steps:
@@ -141,6 +166,6 @@ def evaluator(wanted: Sequence[Recipe]) -> Callable[[int, Mapping[str, Known]], 
                 except Exception as error:
                     hint = f"check the inputs, and that the model takes more than {past} positions"
                     raise GraphError(f"node {step.name}: {error}", hint=hint) from error
-        return [values[x] for x in wanted]
+        return values
 
     return evaluate

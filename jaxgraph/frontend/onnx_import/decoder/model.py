@@ -12,7 +12,6 @@ from jaxgraph.frontend.onnx_import.decoder.tracing import (
     LENGTH,
     PAST_INPUTS,
     FixedCaches,
-    HostInput,
     is_copy,
 )
 from jaxgraph.frontend.onnx_import.translate import to_graph
@@ -65,10 +64,7 @@ class OnnxDecoder:
         for old, new in ((graph.tensors[j], graph.tensors[i]) for i, j in self._state.items()):
             if new.shape != old.shape:
                 raise NoFixedCache(f"output {new.name!r} is not {old.name!r} with more positions")
-        ids = {t.name: t for t in graph.inputs}
-        wanted = {ids[name]: each for name, each in tracing.host_inputs.items() if name in ids}
-        variables = [t for t in self._ports.inputs if t.name in tracing.read_on_host]
-        feed = _feeder(wanted, ids.get(LENGTH), variables)
+        feed = _feeder(tracing, {t.name: t for t in graph.inputs})
         return DecoderStep(graph, tracing.added, feed, tracing.appends_only)
 
     def _spanning_axis(self, tensor: Tensor) -> int | None:
@@ -108,25 +104,26 @@ def _original(x: ir.Value) -> ir.Value:
 
 
 def _feeder(
-    wanted: Mapping[Tensor, HostInput], length: Tensor | None, variables: list[Tensor]
+    tracing: FixedCaches, inputs: Mapping[str, Tensor]
 ) -> Callable[[int, Mapping[int, Any]], dict[int, Any]]:
-    evaluate = evaluator([each.recipe for each in wanted.values()])
+    wanted = {inputs[name]: each for name, each in tracing.host_inputs.items() if name in inputs}
+    variables, length = [inputs[name] for name in tracing.read_on_host], inputs.get(LENGTH)
+    assumed = tracing.recipes.assumed
+    evaluate = evaluator([*(each.recipe for each in wanted.values()), *assumed, *assumed.values()])
 
     def feed(past: int, arrays: Mapping[int, Any]) -> dict[int, Any]:
-        given = {t.name: storage.on_host(arrays[t.id], t.dtype) for t in variables}
+        values = evaluate(past, {t.name: storage.on_host(arrays[t.id], t.dtype) for t in variables})
+        for recipe, size in assumed.items():
+            if not np.array_equal(values[recipe], values[size]):
+                raise NoFixedCache(f"{recipe.name} is {values[recipe]}, and not {values[size]}")
         fed: dict[int, Any] = {length.id: np.array(past, np.int32)} if length else {}
-        for (tensor, (recipe, axis)), array in zip(
-            wanted.items(), evaluate(past, given), strict=True
-        ):
+        for tensor, (recipe, axis) in wanted.items():
             sizes = enumerate(recipe.samples[0].shape)
             expected = tuple(size + (past - PROBES[0]) * (n == axis) for n, size in sizes)
-            if array.shape != expected:
-                raise GraphError(
-                    f"node {recipe.name} gives the shape {list(array.shape)}, not {list(expected)}",
-                    hint=f"check that the model takes more than {past} positions",
-                )
+            if values[recipe].shape != expected:
+                raise NoFixedCache(f"{recipe.name} does not grow with the past")
             padded = np.zeros(tensor.shape, tensor.dtype.numpy)
-            padded[tuple(map(slice, expected))] = array
+            padded[tuple(map(slice, expected))] = values[recipe]
             fed[tensor.id] = storage.to_storage(padded, tensor.dtype)
         return fed
 

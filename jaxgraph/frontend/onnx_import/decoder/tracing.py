@@ -35,7 +35,6 @@ _BY_POSITION = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Clip", "Tanh", "IsNaN", "IsInf"),
     *("Not", "And", "Or", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
 }
-_SIZE_INPUTS = {"Reshape": 1, "Expand": 1, "Slice": 2, _GROUPED[1]: 6}
 
 Operands = list[Value | None]
 
@@ -62,7 +61,7 @@ class FixedCaches:
 
     def run(self, scope: Scope, graph: ir.Graph) -> tuple[dict[str, Value], dict[str, Value]]:
         """In the place of `run_until_asked`. It asks for nothing."""
-        self._scope, self._recipes = scope, Recipes(scope.trace.model, scope.opsets)
+        self._scope, self.recipes = scope, Recipes(scope.trace.model, scope.opsets)
         self._length = named_input(LENGTH, (), np.dtype(np.int32))
         for port in (x for x in graph.inputs if x.name in self._caches):
             self._pasts[scope.read(port)] = self._caches[port.name or ""]
@@ -90,7 +89,8 @@ class FixedCaches:
         elif varies and (recipes := self._results_on_host(node)):
             self._keep(node, recipes)
         else:
-            place = _SIZE_INPUTS.get(node.op_type)
+            cuts_span = node.op_type == "Slice" and values[0] in self._spans
+            place = 1 if node.op_type in ("Reshape", "Expand") else 2 if cuts_span else None
             operands = [self._operand(x, n == place) for n, x in enumerate(node.inputs)]
             scope.values.update(zip(node.outputs, self._results(node, operands), strict=False))
 
@@ -111,7 +111,7 @@ class FixedCaches:
         shapes = np.array([x.shape] * len(PROBES), np.int64)
         shapes[:, axis] = np.add(PROBES, 0 if is_past else self.added)
         first, second = shapes[:, node.attributes.get_int("start") : node.attributes.get_int("end")]
-        return self._recipes.size(first, second)
+        return self.recipes.size(first, second)
 
     def _results_on_host(self, node: ir.Node) -> list[Recipe]:
         """Empty if an operand is none of the host's."""
@@ -121,7 +121,7 @@ class FixedCaches:
             if x and x.name and not operands[-1]:
                 return []
         is_plain = not (functions.domain_of(node) or any(functions.subgraphs([node])))
-        return self._recipes.results(node, operands) if is_plain else []
+        return self.recipes.results(node, operands) if is_plain else []
 
     def _recipe(self, x: ir.Value) -> Recipe | None:
         """The host takes constants and integers, but no floats that follow from the tokens."""
@@ -131,11 +131,11 @@ class FixedCaches:
             if not value or value.items is not None or value in self._spans or value in self._pasts:
                 return None
             if value.numbers is not None:
-                self._on_host[x] = self._recipes.constant(value.numbers)
+                self._on_host[x] = self.recipes.constant(value.numbers)
             elif node is None and (name in self._spanning or value.dtype.kind in "ib"):
                 self.read_on_host.add(name)
                 axis = self._spanning.get(name)
-                self._on_host[x] = self._recipes.input(name, value.shape, value.dtype, axis)
+                self._on_host[x] = self.recipes.input(name, value.shape, value.dtype, axis)
             elif node and (value.dtype.kind in "ib" or not self._follows_inputs(x)):
                 results = self._results_on_host(node)
                 self._on_host[x] = results[x.index() or 0] if results else None
@@ -162,6 +162,7 @@ class FixedCaches:
             return self._scope.read(x)
         first, second = recipe.samples
         if is_size and not recipe.reads_inputs and first.shape == second.shape:
+            self.recipes.assume(recipe, first, second)
             return Value(self._when_full(first, second))
         if recipe not in self._entered:
             shapes = [np.array(sample.shape, int) for sample in recipe.samples]
@@ -274,6 +275,11 @@ class FixedCaches:
         if kind == _GROUPED and has_past:
             self._note_added(q.shape[1])
             self.appends_only = False  # it writes where an input says
+            if not (node.inputs[6] and (total := self._recipe(node.inputs[6]))):
+                raise _unknown(node)
+            like = total.samples[0]
+            self.recipes.assume(total, *(np.full_like(like, n + self.added) for n in PROBES))
+            operands[6] = Value(np.full_like(like, self._room))
             results = self._call(node, operands[: len(node.inputs)])
             self._spans.update(results[1:3])
             self._presents.update(results[1:3])

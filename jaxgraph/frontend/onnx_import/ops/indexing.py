@@ -1,5 +1,6 @@
 """Ops that take indices. Each checks them: NumPy's while tracing, and the others in every call."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -138,10 +139,13 @@ def written(cache: Array, update: Array, starts: Either, axis: int, wraps: bool 
     if cache.shape[0] == 1 and not wraps:
         start = lifted(starts).reshape(())
         return lax.dynamic_update_slice_in_dim(cache, update, start, axis)
-    places = lifted(starts)[:, None] + positions((1, update.shape[axis]), 1)
+    # The axes before it become one, as a transpose would keep the cache from staying in place.
+    lines, by_line = math.prod(cache.shape[:axis]), (len(cache), math.prod(cache.shape[1:axis]))
+    firsts = jnp.broadcast_to(lifted(starts)[:, None], by_line).reshape(lines, 1)
+    places = firsts + positions((1, update.shape[axis]), 1)
     indices = [positions(places.shape, 0), places % cache.shape[axis] if wraps else places]
-    y = _scattered(jnp.moveaxis(cache, axis, 1), indices, jnp.moveaxis(update, axis, 1), "none")
-    return jnp.moveaxis(y, 1, axis)
+    flat, new = (x.reshape(lines, *x.shape[axis:]) for x in (cache, update))
+    return _scattered(flat, indices, new, "none").reshape(cache.shape)
 
 
 @op("OneHot")
