@@ -239,7 +239,7 @@ class Call:
                 return value
             return self.known(value) if form == "known" or folds else value.traced
 
-        # JAX would trace each of its functions anew at each shape. An op that folds has no loops.
+        # Under `jit`, JAX would trace each of its simple functions anew at each shape.
         is_plain = entry.folds and not folds
         with np.errstate(all="ignore"), jax.disable_jit() if is_plain else nullcontext():
             returned = entry.function(*map(operand, arguments, forms), **keywords)

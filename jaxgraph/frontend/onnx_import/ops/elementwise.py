@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -110,7 +111,8 @@ def _integer_power(x: Array, y: Array) -> Array:
         total, base, rest = state
         return jnp.where(rest & 1 == 1, total * base, total), base * base, rest >> 1
 
-    total: Array = lax.fori_loop(0, 8 * y.dtype.itemsize, step, (jnp.ones_like(x), x, y))[0]
+    with jax.disable_jit(False):  # or the loop would be unrolled
+        total: Array = lax.fori_loop(0, 8 * y.dtype.itemsize, step, (jnp.ones_like(x), x, y))[0]
     return jnp.where((y < 0) & (abs(x) != 1), jnp.zeros_like(x), total)
 
 
