@@ -141,12 +141,13 @@ def test_equal_layers_with_other_scales_share_their_kernel(rng):
     assert_kernel(graph, "conv_int8", "winograd_int8")
 
 
-@seeded(4, "zen3", "zen5")
+@seeded(8, "zen3", "zen5", "zen3", "neon")
 def test_short_quantizers_give_the_same_codes(rng):
     """In ONNX's form, which rounds before it adds the zero point, and there and back again."""
-    b, zero, size = Builder(), rng.choice([0, 1, 77, 255]), 5003
+    b, dtype, size = Builder(), rng.choice(["u8", "s8"]), 5003
+    zero = rng.choice([0, 1, 77, 128, 255]) - 128 * (dtype == "s8")
     x = b.input("x", [size])
-    attrs = {"dtype": "u8", "scales": [1.0], "zps": [zero]}
+    attrs = {"dtype": dtype, "scales": [1.0], "zps": [zero]}
     codes, again = (b.op("Quantize", b.op("Round", x / scale), **attrs) for scale in (3.0, 5.0))
     graph = b.build(codes, b.op("Dequantize", again, scales=[5.0], zps=[zero]))
     edges = [np.nan, np.inf, -np.inf, 3e38, -3e38, -0.0, -0.1, 1e10, -1e10]

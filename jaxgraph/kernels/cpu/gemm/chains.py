@@ -60,7 +60,9 @@ def chained_method(
         multiply(k, lhs, rhs, epilogue)
         return rhs.packing
 
-    return Method(name, panels.cycles(scope.costs, rows), write)
+    # Taps of a single word are a photograph's, whose codes are too large for chains.
+    slowness = 2 if panels.tap_steps == 1 else 1
+    return Method(name, slowness * panels.cycles(scope.costs, rows), write)
 
 
 def _chains(microkernel: MicroKernel) -> ByteChains:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxgraph.graph import DType, Op, Order, Shape, Tensor
 from jaxgraph.kernels.candidate import Candidate, Declined
 from jaxgraph.kernels.cpu.elementwise.second_pass import Destination
+from jaxgraph.kernels.cpu.expr.affine import Affine
 from jaxgraph.kernels.cpu.expr.nodes import Expr, placeholder
 from jaxgraph.kernels.cpu.image import as_output, as_pixels, sizes_of, window_of
 from jaxgraph.kernels.cpu.pool import folds
@@ -151,7 +152,8 @@ def _read(scope: CpuScope, op: Op, tensor: Tensor, taps: Sequence[Taps]) -> tupl
     region = Region(scope, op)
     source = region.read(tensor)
     reads = math.prod(axis.live.sum() / axis.size for axis in taps)
-    if reads > 1 and len(source.nodes()) > _CHEAP_NODES:
+    is_codes = (affine := Affine.of(source)) and affine.codes.op == "load"
+    if reads > 1 and len(source.nodes()) > _CHEAP_NODES and not is_codes:
         region, source = Region(scope, op), scope.load(tensor)
     return region, _pixels(op, source)
 
