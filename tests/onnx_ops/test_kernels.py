@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from kernel_harness import seeded
 
 import jaxgraph
 
 pytest.importorskip("onnx")
+from onnx.reference import ReferenceEvaluator
 from onnx_nodes import model_of, normal
 
 HEADS = {name: normal(2, heads, 48, 32) for name, heads in (("q", 4), ("k", 2), ("v", 2))}
@@ -37,3 +39,19 @@ def test_matmul_n_bits_keeps_its_weights_compressed():
     weights = {"b": np.full((256, 8, 16), 0x5A, np.uint8), "s": normal(256, 8)}
     text = "y = ms.MatMulNBits<K = 256, N = 256, block_size = 32>(q, b, s)"
     assert "int4_weights" in kernels(text, {"q": STEP["q"]}, weights)
+
+
+@seeded(3, "zen3", "zen5", "neon")
+def test_dynamic_quantization_runs_inside_its_product(rng):
+    codes = np.random.default_rng(rng.getrandbits(32)).integers(-64, 65, (96, 40), np.int8)
+    text = """
+        q, s, z = DynamicQuantizeLinear(x) sums = MatMulInteger(q, w, z)
+        floats = Cast<to = 1>(sums) scales = Mul(s, ws) y = Mul(floats, scales)"""
+    feed = {"x": normal(70, 96) + 1}
+    model = model_of(text, feed, {"w": codes, "ws": normal(40)})
+    program = jaxgraph.compile(jaxgraph.load(model))
+    *before, product = program.executable().plan.steps
+    assert product.impl.endswith("matmul_int8")
+    assert all(t.size < 100 for step in before for t in step.outputs)
+    (wanted,) = ReferenceEvaluator(model).run(None, feed)
+    np.testing.assert_allclose(program(feed)["y"], wanted, 1e-6)

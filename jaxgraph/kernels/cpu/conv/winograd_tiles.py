@@ -9,11 +9,13 @@ from jaxgraph.kernels.cpu.gemm.epilogue import Epilogue
 from jaxgraph.kernels.cpu.gemm.nest import split_count
 from jaxgraph.kernels.cpu.gemm.panels import Panels
 from jaxgraph.kernels.cpu.gemm.tile import Prefetch, Tile, strips
-from jaxgraph.kernels.cpu.kernel import KernelBuilder, Lanes
+from jaxgraph.kernels.cpu.kernel import KernelBuilder, Known, Lanes
 from jaxgraph.kernels.cpu.loops import extent, live, odd_lines
 from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up, unravel
 from jaxgraph.kernels.cpu.vector.ir import Index, IrValue
 from jaxgraph.kernels.cpu.vector.pointer import Pointer
+
+_SHORT = 30  # nodes of an epilogue that is written out for each pixel of a tile
 
 Linear = Callable[[Sequence[IrValue]], list[IrValue]]
 # For a tile, a vector's place in the panel, its channel, and which pixels are in the image.
@@ -141,13 +143,17 @@ class TileWriter:
         pitch = min(band.width * wide, width)
         channels = extent(k, panel * stride, stride, self.columns)
         kept = k.scratch(DType.f32, tall * pitch * stride if is_transposed else 0)
-        places = self.plan.places
+        places, has_long_epilogue = self.plan.places, len(self.epilogue.result.nodes()) > _SHORT
 
         def finish_tile(line: Index, column: Index, origin: Index) -> None:
             inside = self._inside(line, column)
             for lane in k.range(0, channels, k.lanes):
                 channel = panel * stride + lane
                 sums = sums_of(line * band.width + column, lane, channel, inside)
+                if has_long_epilogue and not is_transposed:
+                    size = self._size_inside(line, column)
+                    self._finish_by_rows(sums, size, origin + column * wide, channel)
+                    continue
                 for (i, j), counts, value in zip(places, inside, sums, strict=True):
                     with k.when(counts):
                         if is_transposed:
@@ -170,3 +176,21 @@ class TileWriter:
                     spans = (origin + run * width, length), (panel * stride, channels)
                     source = kept + run * (pitch * stride)
                     self.epilogue.from_scratch(k, source, stride, self.group, *spans)
+
+    def _finish_by_rows(
+        self, sums: Sequence[IrValue], size: tuple[Index, Index], corner: Index, channel: Index
+    ) -> None:
+        """A row's pixels go together, which hides latency. Past the edge, the last one repeats."""
+        k, wide, width = self.k, self.plan.across.outputs, self.plan.image.positions[2]
+        kept, lanes = (
+            k.scratch(DType.f32, len(sums) * k.lanes),
+            Lanes(-1, live(k, channel, self.columns)),
+        )
+        for n, value in enumerate(sums):
+            (kept + n * k.lanes).store(value)
+        for i in k.range(size[0]):
+            vectors: list[tuple[Sequence[Index], Lanes, Known]] = []
+            for j in (k.min(n, size[1] - 1) for n in range(wide)):
+                given: Known = {VALUE: (kept + (i * wide + j) * k.lanes).load()}
+                vectors.append(([self.group, corner + i * width + j, channel], lanes, given))
+            k.evaluate_together(self.epilogue.result, vectors)

@@ -91,12 +91,12 @@ def _microkernels(
         yield MicroKernel("int8", DType.u8, DType.s8, 4, VPDPBUSD, shapes, cycles)
     else:  # each product passes through a register on its way to a sum
         fitting = [x for x in shapes if x.mr * x.vectors + min(astuple(x)) + 2 <= unit.registers]
-        apart = partial(
-            step_cycles, replace(costs, multiplies=costs.two_step_multiplies), unit.lanes
-        )
-        chains = ByteChains(VPMADDUBSW, VPMADDWD)
-        yield MicroKernel("int8", DType.u8, DType.s8, 4, _add_bytes, fitting, apart, chains=chains)
-        yield MicroKernel("int16", DType.s16, DType.s16, 2, VPMADDWD, fitting, apart)
+        apart = replace(costs, multiplies=costs.two_step_multiplies)
+        chains, pace = ByteChains(VPMADDUBSW, VPMADDWD), partial(step_cycles, apart, unit.lanes)
+        yield MicroKernel("int8", DType.u8, DType.s8, 4, _add_bytes, fitting, pace, chains=chains)
+        # This serves Winograd's convolution, whose strips find each element's weights in L1.
+        pace = partial(step_cycles, replace(apart, l2_bytes=4 * unit.lanes), unit.lanes)
+        yield MicroKernel("int16", DType.s16, DType.s16, 2, VPMADDWD, fitting, pace)
     if unit.to_bf16 and "amx-bf16" not in features:  # beside AMX, it has half the rate of f32
         yield MicroKernel("bf16", DType.bf16, DType.bf16, 2, VDPBF16PS, shapes, cycles)
     yield replace(
