@@ -3,7 +3,7 @@
 import dataclasses
 from unittest import mock
 
-from kernel_harness import assert_kernel, needs_kernels, ragged, seeded
+from kernel_harness import assert_kernel, needs_kernels, planning_for, ragged, seeded
 
 from jaxgraph import Builder
 from jaxgraph.compiler import Options
@@ -97,3 +97,11 @@ def test_an_open_graph_has_the_same_code_for_other_numbers_of_rows(rng):
     assert [code.text for code in one] == [code.text for code in other]
     assert len(one) == 2 and set(one).isdisjoint(other)
     assert plans[0].folded[0].key == plans[1].folded[0].key
+
+
+@needs_kernels
+def test_strassens_method_takes_its_rows_at_run_time():
+    b = Builder()
+    b.input("x", [401, 384]) @ b.constant("w", [384, 768])
+    with planning_for("zen3", threads=2):
+        assert_kernel(dataclasses.replace(b.build(), is_open=True), "matmul_strassen")

@@ -43,7 +43,7 @@ class Epilogue:
         batch: Index,
         rows: Span,
         columns: Span,
-        plane: int = 0,
+        plane: Index = 0,
     ) -> None:
         """Finish a block of [row][column] sums. Those of further operands follow, `plane` apart."""
         names = {x.name for x in self.result.placeholders()}

@@ -31,7 +31,7 @@ from jaxgraph.kernels.cpu.target.microkernel import MicroKernel
 from jaxgraph.kernels.step import Step
 
 _MAX_TWINS = 4  # that are tried, or many products of one input would take quadratic time
-_LEAST_OPEN_STRASSEN_ROWS = 320  # with fewer, it does not repay a compile for each length
+_LEAST_OPEN_STRASSEN_ROWS = 320  # with fewer, it does not repay a second set of kernels
 _FEW_TERMS = 32
 
 
@@ -197,7 +197,8 @@ def _candidates(region: Region, form: _ProductForm, drawback: str = "") -> Itera
         drawback = drawback or (FORCED if scope.winograd == "always" else "")
     if strassen := strassen_method(scope, op, left, panels):
         is_slight = scope.graph.is_open and rows < _LEAST_OPEN_STRASSEN_ROWS
-        yield candidate(strassen, drawback or ("it compiles for each length" if is_slight else ""))
+        own_drawback = "short inputs would need other kernels" if is_slight else ""
+        yield candidate(strassen, drawback or own_drawback)
     name, rhs = form.microkernel.suffix, partial(matrix_rhs, scope, op, panels, rows)
     lhs = partial(matrix_lhs, target, left, panels)
     chained = chained_method(scope, op, name, panels, rows, form.zero_point, lhs)

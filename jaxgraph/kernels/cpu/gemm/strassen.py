@@ -112,9 +112,12 @@ class _StrassenWriter:
         self.has_constant_rows = has_constant_rows
         panels, nr, left = plan.panels, plan.panels.nr, plan.left
         self.panels, self.nr = panels, nr
-        self.splits = split_count(k.target, plan.cycles, panels.batch * left.blocks, plan.pairs)
+        if panels.batch == 1:
+            k.open_sizes()
+        splits = split_count(k.target, plan.cycles, panels.batch * left.blocks, plan.pairs)
+        self.splits = k.size(splits)
         self.batch, block, self.split = k.tasks(
-            panels.batch, left.blocks, self.splits, cycles=plan.cycles
+            panels.batch, k.size(left.blocks), self.splits, cycles=plan.cycles
         )
         self.is_stale = k.is_stale(self.batch * left.blocks + block)
         self.rows = left.pack(k, self.batch, block, self.is_stale)
@@ -123,13 +126,15 @@ class _StrassenWriter:
         self.column_sizes = k.buffer(sizes) + self.batch * (panels.count * nr)
 
         row_pairs = plan.strips * panels.tile.mr
-        self.sum_plane, self.product_plane = (odd_lines(row_pairs * n) for n in (plan.kc, nr))
+        sum_plane, product_plane = (odd_lines(row_pairs * n) for n in (plan.kc, nr))
         self.result_stride = 2 * panels.operand_nr
-        self.result_plane = 2 * row_pairs * self.result_stride
-        self.left_sums = k.scratch(DType.f32, plan.depth_blocks * PRODUCTS * self.sum_plane)
+        result_plane = 2 * row_pairs * self.result_stride
+        planes = sum_plane, product_plane, result_plane
+        self.sum_plane, self.product_plane, self.result_plane = map(k.size, planes)
+        self.left_sums = k.scratch(DType.f32, plan.depth_blocks * PRODUCTS * sum_plane)
         self.right_sums = k.scratch(DType.f32, 2 * plan.kc * nr)  # one in use, and the next
-        self.products = k.scratch(DType.f32, PRODUCTS * self.product_plane)
-        self.results = k.scratch(DType.f32, len(panels.operands) * self.result_plane)
+        self.products = k.scratch(DType.f32, PRODUCTS * product_plane)
+        self.results = k.scratch(DType.f32, len(panels.operands) * result_plane)
         self.row_sizes = k.scratch(DType.f32, 2 * row_pairs)
         self.row_factors = k.scratch(DType.f32, 2 * row_pairs)  # r and 1 / r
         self.factors = k.scratch(DType.f32, 3 * nr)  # c, -1 and 1 / c
@@ -249,7 +254,7 @@ class _StrassenWriter:
                 tile.load(place, nr)
             rows = [sums + row * plan.kc for row in strip.numbers]
             weights = Prefetch.shared(
-                following, plan.kc, nr * panels.dtype.bits // 8, number, plan.strips
+                following, plan.kc, nr * panels.dtype.bits // 8, number, plan.strips, k.size
             )
             later_rows = (rows[0] + _STRIPS_AHEAD * mr * plan.kc).view(DType.u8)
             tile.accumulate(steps, rows, right, Prefetch(later_rows, 4 * mr, weights))
@@ -345,9 +350,8 @@ class _StrassenWriter:
                     numbers = [(self.listed + n).load_scalar() for n in strip.numbers]
                     rows = [self.rows.row(number) + start for number in numbers]
                     number, strips = strip.first // panels.tile.mr, 2 * self.plan.strips
-                    ahead = Prefetch.shared(
-                        panel + panels.size, min(run, panels.steps), 4 * self.nr, number, strips
-                    )
+                    following, steps = panel + panels.size, min(run, panels.steps)
+                    ahead = Prefetch.shared(following, steps, 4 * self.nr, number, strips, k.size)
                     tile.accumulate(extent(k, start, run, panels.steps), rows, panel, ahead)
                     with k.when(start > 0):
                         for i, j, total in tile:
