@@ -5,10 +5,9 @@ import subprocess
 import sys
 
 import numpy as np
-import onnx
 import psutil
 import pytest
-from onnx_models import model, saved
+from onnx_models import model, onnx, saved
 
 import jaxgraph
 from jaxgraph import GraphError

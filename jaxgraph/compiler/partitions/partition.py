@@ -231,7 +231,9 @@ class Partition:
         @cache
         def lower() -> jax.stages.Lowered:
             with x64_if(needs_x64(self.ops)):
-                return self.traced(reuse, by_address, in_arena, spare_bytes).lower()
+                traced = self.traced(reuse, by_address, in_arena, spare_bytes)
+                lowered: jax.stages.Lowered = traced.lower()
+            return lowered
 
         options = dict(self.xla_options)
         build = partial(
