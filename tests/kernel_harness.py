@@ -143,7 +143,11 @@ def _compile_for(real, emulated, options):
 
 @functools.lru_cache(16)
 def _object_code(code):
-    return jit.object_code(code.text, code.target)
+    """With the sizes that loading it would fill in."""
+    sizes = "".join(f"\\{byte:02x}" for byte in code.data)
+    room = f"@{jit.DATA} = global [{len(code.data)} x i8] "
+    text = code.text.replace(f"{room}zeroinitializer", f'{room}c"{sizes}"')
+    return jit.object_code(text, code.target)
 
 
 def _run_under_qemu(plan, inputs):

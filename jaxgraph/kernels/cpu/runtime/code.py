@@ -62,7 +62,7 @@ class Code:
 
     def __init__(self, key: int, module: _Module, entry: Sequence[int], data: bytes) -> None:
         self.key, self.text, self.target = key, module.text, module.target
-        self._module, self.entry, self._data = module, entry, data
+        self._module, self.entry, self.data = module, entry, data
         self.compile_ms = 0.0
         self.library: jit.Library | None = None
 
@@ -80,7 +80,7 @@ class Code:
         return code
 
     def __reduce__(self) -> tuple[object, ...]:
-        return functools.partial(Code.of, data=self._data), (self.text, self.target, *self.entry)
+        return functools.partial(Code.of, data=self.data), (self.text, self.target, *self.entry)
 
     def load(self, cache: CodeCache = uncached) -> bool:
         """Compile it and enter it in the table. False if that was done before."""
@@ -88,7 +88,7 @@ class Code:
             if self.library is not None:
                 return False
             is_first = self._module.object_code is None
-            library = jit.Library(self._module.compiled(cache), self.target, self._data)
+            library = jit.Library(self._module.compiled(cache), self.target, self.data)
             self.compile_ms = self._module.compile_ms if is_first else 0.0
             table = _table(self.target, cache)
             slots = ((self.key + n) % len(table) for n in range(len(table)))
