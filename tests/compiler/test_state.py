@@ -223,3 +223,17 @@ def test_joined_launches_read_the_state_before_it_is_overwritten(rng):
             assert got.keys() == expected.keys()
             for i in got:
                 np.testing.assert_allclose(got[i], expected[i], atol=2e-4)
+
+
+@pytest.mark.parametrize("mode", [None, "clip"])
+def test_a_write_into_stacked_caches_moves_nothing_else(mode):
+    def write(cache, new, position):
+        return cache.at[1, :, position].set(new, mode=mode)
+
+    cache, new = np.arange(240, dtype="f4").reshape(2, 3, 5, 8), -np.ones((3, 8), "f4")
+    graph = jaxgraph.from_jax(write, cache, new, np.int32(0))
+    assert "StaticTranspose" not in {op.kind for op in graph.ops}
+    program = jaxgraph.compile(graph)
+    for position in map(np.int32, (0, 4, -1, 5, -6)):
+        (got,) = program(dict(zip(graph.inputs, (cache, new, position), strict=True))).values()
+        np.testing.assert_array_equal(got, jax.jit(write)(cache, new, position))

@@ -1,11 +1,14 @@
 """Gathers and scatters in which each index picks one position of an axis."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jax import Array, lax
 
 from jaxgraph.frontend.jax_import.emitter import Emitter
 from jaxgraph.frontend.jax_import.rules.registry import VALUES, Site, rule
@@ -141,11 +144,32 @@ def _scatter(site: Site, x: Tensor, vectors: Tensor, updates: Tensor, how: str) 
     if not form:
         box = _box(site, x, vectors, updates.shape) if x.dtype in VALUES else None
         return _updated(site, x, box, updates, how) if box else None
+    is_one_box = how == "set" and vectors.rank == 1 and vectors.dtype is DType.s32
+    if is_one_box and form.data_order != sorted(form.data_order) and x.dtype is not DType.s64:
+        return _set_box(site, x, vectors, updates)
     x = emit.transpose(x, form.data_order)
     updates = emit.reshape(emit.transpose(updates, form.gathered_order), form.gathered_shape)
     attrs = {"reduction": how, "mode": "clip" if site.params["mode"].name == "CLIP" else "drop"}
     y = emit.op("Scatter", x, updates, *form.indices, to=(x.dtype, x.shape), **attrs, **form.attrs)
     return emit.transpose(y, _inverse(form.data_order))
+
+
+def _set_box(site: Site, x: Tensor, vectors: Tensor, updates: Tensor) -> Tensor:
+    """As in `cache.at[layer, :, position].set(y)`. Transposes would copy it all."""
+    numbers, drops = _Numbers(*site.params["dimension_numbers"]), site.params["mode"].name != "CLIP"
+    places = numbers.window_of(x.rank)
+    box = [updates.shape[places[axis]] if axis in places else 1 for axis in range(x.rank)]
+
+    def write(whole: Array, new: Array, *columns: Array) -> Array:
+        starts = dict(zip(numbers.indexed, (each.reshape(()) for each in columns), strict=True))
+        corner, new = [starts.get(n, np.int32(0)) for n in range(x.rank)], new.reshape(box)
+        if drops:
+            fits = ((at >= 0) & (at <= x.shape[n] - box[n]) for n, at in starts.items())
+            old = lax.dynamic_slice(whole, corner, box, allow_negative_indices=False)
+            new = lax.select(functools.reduce(operator.and_, fits), new, old)
+        return lax.dynamic_update_slice(whole, new, corner, allow_negative_indices=False)
+
+    return site.trace(write, x, updates, *_columns(site.emit, vectors))[0]
 
 
 def _box(site: Site, x: Tensor, vectors: Tensor, gathered: Shape) -> dict[int, range] | None:
