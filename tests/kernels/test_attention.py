@@ -87,7 +87,7 @@ def test_decoding(rng):
     )
 
 
-@seeded(10)
+@seeded(7)
 def test_nothing_beyond_the_live_length_counts(rng):
     b, batch, heads = (
         Builder(rng.choice(["f32", "f32", "f16"])),

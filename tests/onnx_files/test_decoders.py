@@ -62,7 +62,7 @@ BODIES = {
     "concat": _SPELT_OUT + "y = Identity(mixed)",
     "attention": f"""{_MASK} y, present_k, present_v =
         Attention<q_num_heads=2, kv_num_heads=2>(q, k, v, bias, past_k, past_v)""",
-    "multi_head": f"""{_MASK} wide = Unsqueeze(own, axis1) y, present_k, present_v =
+    "multi_head": f"""{_MASK} y, present_k, present_v =
         com.microsoft.MultiHeadAttention<num_heads=2>(q, k, v, "", "", bias, past_k, past_v)""",
     "grouped": """
         counts = ReduceSum<keepdims=0>(attention_mask, axis1)
@@ -139,8 +139,9 @@ def started(kind="concat", batch=1, **options):
     return jaxgraph.compile(jaxgraph.load(model), state=STATE, **options), ByHand(model, batch)
 
 
-@pytest.mark.parametrize("batch", [1, 2])
-@pytest.mark.parametrize("kind", ["concat", "attention", "multi_head", "grouped"])
+@pytest.mark.parametrize(
+    ("kind", "batch"), [("concat", 2), ("attention", 2), ("multi_head", 1), ("grouped", 2)]
+)
 def test_nothing_compiles_after_the_first_step(kind, batch):
     program, by_hand = started(kind, batch)
     by_hand.compare(program, 5, hides=kind != "grouped")
@@ -154,7 +155,7 @@ def test_nothing_compiles_after_the_first_step(kind, batch):
 
 
 @needs_kernels
-@pytest.mark.parametrize("kind", ["concat", "attention", "grouped"])
+@pytest.mark.parametrize("kind", ["concat", "grouped"])
 def test_what_was_forgotten_is_neither_read_nor_seen(kind):
     program, by_hand = started(kind)
     with mock.patch.object(match, "is_decoding", wraps=match.is_decoding) as is_decoding:

@@ -34,6 +34,7 @@ def make_partitions(plan: Plan, options: Options) -> tuple[Partition, ...]:
         groups[*stage, launches[stage] // MAX_LAUNCHES].append(step)
         launches[stage] += _is_a_launch(step)
 
+    originals: Originals = {}
     partitions, wanted = [], {t.id for t in plan.graph.outputs}
     for (_, place, _), steps in reversed(groups.items()):
         made = {t.id: t for step in steps for t in step.outputs}
@@ -46,15 +47,13 @@ def make_partitions(plan: Plan, options: Options) -> tuple[Partition, ...]:
         reads = (*inputs.values(), *donated)
         wanted.update(t.id for t in reads)
         flags = xla_options(place, options.deterministic)
-        partitions.append(((tuple(steps), reads, outputs, plan.orders, place, flags), len(donated)))
-    originals: Originals = {}
-    shared = (
-        plan.graph.fpmath,
-        options.disk,
-        originals,
-        bool(options.extensions),
-    )
-    return tuple(Partition(*fields, *shared, donated=n) for fields, n in reversed(partitions))
+        partitions.append(
+            (
+                tuple(steps), reads, outputs, plan.orders, place, flags, plan.graph.fpmath,
+                options.disk, originals, bool(options.extensions), len(donated),
+            )
+        )  # fmt: skip
+    return tuple(Partition(*fields) for fields in reversed(partitions))
 
 
 def _is_a_launch(step: Step) -> bool:

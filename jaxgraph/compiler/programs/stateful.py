@@ -42,6 +42,8 @@ class _State(NamedTuple):
     arrays: Mapping[int, jax.Array]  # by the id of an input. One that is missing holds zeros
     decoder: Decoder | None  # whose caches lie in them, with room to spare
     length: int = 0  # of those caches
+    room: int = 0  # their size, once a call has made them ready
+    shapes: Mapping[int, Shape] | None = None  # of all arrays, likewise
 
     @property
     def is_lost(self) -> bool:
@@ -138,7 +140,7 @@ class StatefulProgram:
                 self._state = self._placed(given, state.decoder)
             else:  # what a cache holds beyond its length does not matter
                 caches = {i: x for i, x in state.arrays.items() if i in state.axes}
-                self._state = _State(caches, state.decoder)
+                self._state = _State(caches, state.decoder, room=state.room)
 
     def rewind(self, length: int) -> None:
         """Have a decoder forget all but its first `length` positions. Nothing is copied."""
@@ -170,29 +172,27 @@ class StatefulProgram:
         return self._state
 
     def _step(self, state: _State, arrays: dict[int, Any], shapes: dict[int, Shape]) -> Results:
-        steps, decoder = self._steps, state.decoder
-        if decoder:
+        steps = self._steps
+        if state.decoder:
             shapes = steps.without_past(shapes, state.length)
         state = self._ready(state, shapes)
-        shapes |= {
-            t.id: storage.logical_shape(state.arrays[t.id].shape, t.dtype) for t in steps.held
-        }
-        values = arrays | dict(state.arrays)
-        executable, step = steps.for_call(shapes, values, fixed=bool(decoder))
+        assert state.shapes
+        values = {**arrays, **state.arrays}
+        executable, step = steps.for_call({**shapes, **state.shapes}, values, bool(state.decoder))
         if step:
             values |= step.feed(state.length, arrays)
-        length = state.length + (step.added if step else 0)
         self._state = state
         try:
             outputs = executable.run(values, borrowed=True)
-            self._state = _State(
-                {old: values[new] for new, old in steps.pairs.items()}, decoder, length
+            self._state = state._replace(
+                arrays=steps.successors(values),
+                length=state.length + (step.added if step else 0),
+                shapes=None if steps.changes_shape else state.shapes,
             )
         except BaseException as error:
             has_run = all(new in values for new in steps.pairs)
             if step and step.appends_only and has_run and len(state.axes) == len(steps.held):
-                arrays = {old: values[new] for new, old in steps.pairs.items()}
-                self._state = state._replace(arrays=arrays)
+                self._state = state._replace(arrays=steps.successors(values))
             if self._state.is_lost:
                 error.add_note(f"{_LOST}: {_LOST_HINT}")
             raise
@@ -200,30 +200,29 @@ class StatefulProgram:
 
     def _ready(self, state: _State, shapes: Mapping[int, Shape]) -> _State:
         """With every tensor in place, and room in the caches for a call of these shapes."""
-        arrays, axes = dict(state.arrays), state.axes
-        rooms = {arrays[i].shape[axis] for i, axis in axes.items() if i in arrays}
-        room = max([*rooms, self._max_length + 1])  # never a size that the call's own axes have
-        while axes and room <= state.length + self._steps.most_added(shapes):
-            room = 2 * room - 1
-        is_complete = len(arrays) == len(self._steps.held)
-        if is_complete and (not axes or (state.length and rooms == {room})):
+        needed = state.length + self._steps.most_added(shapes) + 1  # so no other axis has its size
+        if state.shapes and (not state.axes or (state.length and needed <= state.room)):
             return state
-        fresh = self._steps.state_shapes(shapes, state.length)
+        room = max(state.room, self._max_length + 1)
+        while room < needed:
+            room = 2 * room - 1
+        arrays, fresh = dict(state.arrays), self._steps.state_shapes(shapes)
         for tensor in self._steps.held:
-            array, axis = arrays.get(tensor.id), axes.get(tensor.id)
-            if axis is None:
-                if array is None:
-                    arrays[tensor.id] = self._placed_array(tensor, np.zeros(fresh[tensor.id]))
+            array, axis = arrays.get(tensor.id), state.axes.get(tensor.id)
+            has_values = array is not None and (axis is None or state.length)
+            if axis is None and has_values:
                 continue
-            shape = list(array.shape if array is not None and state.length else fresh[tensor.id])
-            shape[axis] = room
+            shape = list(array.shape if array is not None and has_values else fresh[tensor.id])
+            if axis is not None:
+                shape[axis] = room
             if array is None or array.shape != tuple(shape):
-                larger = np.zeros(shape, tensor.dtype.numpy)
-                if array is not None and state.length:
+                whole = np.zeros(shape, tensor.dtype.numpy)
+                if axis is not None and has_values:
                     past = _first(axis, state.length)
-                    larger[past] = np.asarray(array)[past]
-                arrays[tensor.id] = self._placed_array(tensor, larger)
-        return state._replace(arrays=arrays)
+                    whole[past] = np.asarray(array)[past]
+                arrays[tensor.id] = self._placed_array(tensor, whole)
+        own = {t.id: storage.logical_shape(arrays[t.id].shape, t.dtype) for t in self._steps.held}
+        return state._replace(arrays=arrays, room=room, shapes=own)
 
     def _accepted(self, given: Mapping[int, Any]) -> dict[int, NDArray[Any]]:
         tensors = [t for t in self._steps.held if t.id in given]
@@ -253,7 +252,7 @@ class StatefulProgram:
         return _State({t.id: self._placed_array(t, values[t.id]) for t in tensors}, decoder, length)
 
     def _placed_array(self, tensor: Tensor, array: NDArray[Any]) -> jax.Array:
-        stored = storage.to_storage(array.astype(tensor.dtype.numpy, copy=False), tensor.dtype)
+        stored = storage.to_storage(array, tensor.dtype)
         return writable_copy(stored, make_single_device_sharding(self._steps.device))
 
 

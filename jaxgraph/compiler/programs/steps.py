@@ -62,10 +62,14 @@ class Steps(Program):
         arrays, shapes = self._accept(self.variables, given)
         return {i: self._reachable(array) for i, array in arrays.items()}, shapes
 
+    def successors(self, values: Mapping[int, Any]) -> dict[int, Any]:
+        """The next state, from the values of a run."""
+        return {old: values[new] for new, old in self.pairs.items()}
+
     def require_fit(self, shapes: Mapping[int, Shape]) -> None:
         require_declared(self.graph, shapes)
 
-    def state_shapes(self, shapes: Mapping[int, Shape], length: int = 0) -> dict[int, Shape]:
+    def state_shapes(self, shapes: Mapping[int, Shape]) -> dict[int, Shape]:
         """Before the first call. An open axis has its size among `shapes`, or else none."""
         graph = self.graph
         spanning = self.decoder.spanning if self.decoder else {}
