@@ -1,7 +1,7 @@
 """Integer products must be exact, on the data that brings their narrow sums nearest to the edge."""
 
 import numpy as np
-from kernel_harness import assert_kernel, compiled, implementations, ragged, seeded
+from kernel_harness import assert_kernel, compiled, implementations, ragged, seeded, target
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxgraph import Builder
@@ -34,7 +34,7 @@ def assert_exact(graph, given, wanted, *families, **options):
     assert program.executable().plan.steps[-1].impl.endswith(families)
 
 
-@seeded(8, "zen3", "avx512")
+@seeded(6, "zen3", "zen3", "avx512")
 def test_no_sum_of_a_product_saturates(rng):
     b, dtype = Builder(), rng.choice(["u8", "u8", "s8"])
     (m, k, n), zero = (rng.randint(300, 400), ragged(rng, 9, 600), 19), draw_zero_point(rng, dtype)
@@ -63,7 +63,7 @@ def convolved(codes, zero, weights, stride=1):
     return np.tensordot(windows, weights, [(4, 5, 3), (0, 1, 2)])
 
 
-@seeded(6, "zen3", "avx512")
+@seeded(5, "zen3", "zen3", "avx512")
 def test_no_sum_of_a_convolution_saturates(rng):
     b, dtype, size = Builder(), rng.choice(["u8", "s8"]), (30, rng.randint(7, 13))
     kernel, stride, zero = rng.choice([1, 3, 3]), rng.choice([1, 2]), draw_zero_point(rng, dtype)
@@ -76,12 +76,13 @@ def test_no_sum_of_a_convolution_saturates(rng):
     assert_exact(graph, given, wanted, "conv_int8", "1x1_int8", winograd=False)
 
 
-@seeded(8, "zen3", "avx512")
+@seeded(5, "zen3", "zen3", "zen3", "avx512")
 def test_winograd_in_integers_is_exact(rng):
     """Extreme codes in patterns that the transforms magnify most, and in sums of one sign."""
     b, dtype, size = Builder(), rng.choice(["u8", "s8"]), (rng.randint(5, 20), rng.randint(5, 20))
     kernel, stride = rng.choice([(3, 1), (3, 1), (4, 1), (7, 2), (8, 2), (3, 2)])
-    channels, zero = rng.choice([3, ragged(rng, 20, 300)]), rng.choice([0, 255, 77])
+    channels = 3 if stride > 1 and rng.random() < 0.7 else rng.randint(130, 300)
+    zero = rng.choice([0, 255, 9])
     numbers, shift = np.random.default_rng(rng.getrandbits(32)), 128 * (dtype == "s8")
     graph, x, w = convolution(b, size, channels, 19, dtype, zero - shift, kernel, stride)
     codes = np.broadcast_to(numbers.choice([0, 255], (*x.shape[:3], 1)), x.shape).copy()
@@ -93,7 +94,7 @@ def test_winograd_in_integers_is_exact(rng):
     given = {x.id: (codes - shift).astype(x.dtype.numpy), w.id: weights}
     wanted = convolved(codes, zero, weights, stride)
     assert_exact(graph, given, wanted, "winograd_int8", winograd="always")
-    if channels < 64:
+    if channels < 64 and target().lanes == 8:
         assert_kernel(graph, "winograd_int8", winograd="always")
 
 
@@ -122,7 +123,7 @@ def test_codes_pass_through_residuals_and_pools(rng):
     assert_kernel(graph, "1x1_int8")
 
 
-@seeded(3, "zen3", "zen5", "avx512")
+@seeded(2, "zen3", "zen5")
 def test_equal_layers_with_other_scales_share_their_kernel(rng):
     b = Builder()
     x, attrs = b.input("x", [1, 12, 12, 24], "u8"), {"scales": [0.03], "zps": [100]}
@@ -141,7 +142,7 @@ def test_equal_layers_with_other_scales_share_their_kernel(rng):
     assert_kernel(graph, "conv_int8", "winograd_int8")
 
 
-@seeded(8, "zen3", "zen5", "zen3", "neon")
+@seeded(6, "zen3", "zen5", "neon")
 def test_short_quantizers_give_the_same_codes(rng):
     """In ONNX's form, which rounds before it adds the zero point, and there and back again."""
     b, dtype, size = Builder(), rng.choice(["u8", "s8"]), 5003

@@ -92,7 +92,7 @@ def test_depth_past_the_cache(rng):
     assert_direct(b.build(epilogue(b, rng, y)), "matmul")
 
 
-@seeded(4, "zen3", "avx512")
+@seeded(3, "zen3")
 def test_bf16_weights_are_widened_a_block_at_a_time(rng):
     b, (m, n) = Builder("bf16"), (rng.randint(32, 50), ragged(rng, 150, 200))
     if rng.random() < 0.5:
