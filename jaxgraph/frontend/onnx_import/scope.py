@@ -208,10 +208,18 @@ class Call:
         if not (entry := OPS.get((functions.domain_of(node), node.op_type))):
             return None
         forms = [entry.form(n) for n in range(len(node.inputs))]
-        if "value" in forms or ("traced" in forms and not entry.folds):
+        if not (entry.folds or set(forms) == {"known"}):
             return None
         attributes = {name: _plain(each) for name, each in node.attributes.items()}
-        return partial(entry.function, **self._keywords(entry, attributes))
+        function = partial(entry.function, **self._keywords(entry, attributes))
+
+        def with_values(*arrays: Known | None) -> Any:
+            pairs = zip(arrays, forms, strict=True)
+            return function(
+                *(Value(x) if form == "value" and x is not None else x for x, form in pairs)
+            )
+
+        return with_values if "value" in forms else function
 
     def _keywords(self, entry: OnnxOp, attributes: Mapping[str, Any]) -> dict[str, Any]:
         keywords = dict(attributes)

@@ -21,6 +21,7 @@ from jaxgraph.graph.templates import NoFixedCache
 
 PROBES = 2, 3  # lengths of the past, at which it shows what grows. Neither empties or broadcasts
 _EVEN = {"Add", "Sub", "Concat", "Gather", "Slice", "Reshape", "Squeeze", "Unsqueeze", "Identity"}
+_TRACED_IF_LARGE = {"Tile", "Pad"}
 _SMALL = 64  # elements of a constant that is known by its content
 
 
@@ -98,7 +99,7 @@ class Recipes:
 
     def _function(self, node: ir.Node, sample: Sequence[Known | None]) -> Callable[..., Any]:
         """Our own op if it stays in NumPy, which is the quicker, and else ONNX's evaluator."""
-        own = Call(self._scope, node).in_numpy()
+        own = None if node.op_type in _TRACED_IF_LARGE else Call(self._scope, node).in_numpy()
         if own and isinstance(own(*sample), np.ndarray | np.generic):
             return lambda *operands: [own(*operands)]
         from onnx.reference import ReferenceEvaluator  # which is slow to import

@@ -154,7 +154,7 @@ def scalar(number: float, like: Any) -> Any:
 
 
 def ints(values: Any) -> list[int]:
-    return [int(n) for n in np.ravel(values)]
+    return [int(n) for n in np.asarray(values).ravel().tolist()]
 
 
 def one_type(*arrays: Any) -> None:
