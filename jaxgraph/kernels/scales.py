@@ -53,19 +53,19 @@ class ScalesAsData:
     def __init__(self, graph: Graph, constants: Container[int], lowest_id: int) -> None:
         self._original, self._constants = graph, constants
         self._op_ids, self._tensor_ids = fresh_ids(graph)[0], itertools.count(lowest_id - 1, -1)
-        self.steps: list[Step] = []  # that make the new inputs
+        self.steps: list[Step] = []  # that make the new tensors
         self.literals: list[Op] = []  # the new ops, for numbers that shape the code
         self._made: dict[str, Tensor] = {}
         self._ops: list[Op] = []
         self._folded: list[Tensor] = []
         for op in graph.ops:
             self._add(op)
-        inputs = (*graph.inputs, *self._folded, *(step.outputs[0] for step in self.steps))
+        inputs = (*graph.inputs, *self._folded, *self._made.values())
         self.graph = replace(graph, ops=tuple(self._ops), inputs=inputs)
 
     @property
     def new_tensors(self) -> list[Tensor]:
-        return [*self._made.values(), *(op.outputs[0] for op in self.literals)]
+        return [step.outputs[0] for step in self.steps]
 
     def restored(self, steps: Iterable[Step]) -> list[Step]:
         own = {op.id: op for op in self._original.ops}
@@ -91,11 +91,11 @@ class ScalesAsData:
             return op
         scales = np.array(op.attrs["scales"], np.float32)
         is_one = scales.size == 1 and scales[0] == 1
-        operands = [self._literal(1, DType.f32) if is_one else self._data(op, scales, DType.f32)]
+        operands = [(self._literal if is_one else self._data)(op, scales, DType.f32)]
         if zeros.any():
             is_usual = zeros[0] in (limits.min, 128) or codes.id in self._constants
             if is_usual and (zeros == zeros[0]).all():
-                operands.append(self._literal(zeros[0], codes.dtype))
+                operands.append(self._literal(op, zeros[:1], codes.dtype))
             else:
                 operands.append(self._data(op, zeros, codes.dtype))
         attrs = {name: op.attrs[name] for name in ("qtype", "axis")}
@@ -112,21 +112,27 @@ class ScalesAsData:
         number = np.full((1,) if x.rank else (), constant_value(source))
         return replace(op, inputs=(x, self._data(op, number, divisor.dtype)))
 
-    def _tensor(self, dtype: DType, shape: tuple[int, ...]) -> Tensor:
-        return Tensor(next(self._tensor_ids), dtype, shape, dense_strides(shape, ()))
-
     def _data(self, op: Op, numbers: np.ndarray[Any, Any], dtype: DType) -> Tensor:
         """Equal numbers are one tensor. A kernel then sees a zero point cancel on both sides."""
         array = numbers.astype(dtype.numpy)
-        key = f"{dtype}{array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"
-        if key not in self._made:
-            tensor = self._made[key] = self._tensor(dtype, array.shape)
-            self.steps.append(Step((op,), (), (tensor,), _Numbers(array), key, "numbers"))
+        if (key := _key(array)) not in self._made:
+            self._made[key] = self._in_memory(op, array, dtype)
         return self._made[key]
 
-    def _literal(self, number: float, dtype: DType) -> Tensor:
-        attrs = {"value": constant_text(np.array(number, dtype.numpy)), "shape": (1,)}
-        op = Op(next(self._op_ids), "Constant", (), (self._tensor(dtype, (1,)),), attrs)
-        self.literals.append(op)
-        self._ops.append(op)
-        return op.outputs[0]
+    def _literal(self, op: Op, number: np.ndarray[Any, Any], dtype: DType) -> Tensor:
+        """It has a step too, for a kernel that loads it after all."""
+        array = number.astype(dtype.numpy)
+        attrs = {"value": constant_text(array.reshape(())), "shape": array.shape}
+        tensor = self._in_memory(op, array, dtype)
+        self.literals.append(Op(next(self._op_ids), "Constant", (), (tensor,), attrs))
+        self._ops.append(self.literals[-1])
+        return tensor
+
+    def _in_memory(self, op: Op, array: np.ndarray[Any, Any], dtype: DType) -> Tensor:
+        tensor = Tensor(next(self._tensor_ids), dtype, array.shape, dense_strides(array.shape, ()))
+        self.steps.append(Step((op,), (), (tensor,), _Numbers(array), _key(array), "numbers"))
+        return tensor
+
+
+def _key(array: np.ndarray[Any, Any]) -> str:
+    return f"{array.dtype}{array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"

@@ -157,3 +157,14 @@ def test_short_quantizers_give_the_same_codes(rng):
     wanted = compiled(graph, {}, kernels="xla")({x.id: values}).values()
     assert [np.asarray(y).tobytes() for y in got] == [np.asarray(y).tobytes() for y in wanted]
     assert all(name.endswith("eltwise") for name in implementations(graph))
+
+
+@seeded(1)
+def test_equal_layers_may_load_a_usual_zero_point(rng):
+    b = Builder()
+    x = b.input("x", [ragged(rng, 40, 70), 64], "u8")
+    for _ in range(2):
+        joined = dequantized(b, b.op("Concat", x, x, axis=1), 128)
+        w = b.op("Dequantize", b.constant("w", [128, 64], "s8"), scales=[1e-4])
+        x = b.op("Quantize", joined @ w, dtype="u8", scales=[0.5], zps=[128])
+    assert_kernel(b.build(x), "matmul_int8")
