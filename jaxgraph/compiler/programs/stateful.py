@@ -216,7 +216,7 @@ class StatefulProgram:
             if axis is not None:
                 shape[axis] = room
             if array is None or array.shape != tuple(shape):
-                whole = np.zeros(shape, tensor.dtype.numpy)
+                whole = _zeros(tensor.with_shape(tuple(shape)))
                 if axis is not None and has_values:
                     past = _first(axis, state.length)
                     whole[past] = np.asarray(array)[past]
@@ -254,6 +254,14 @@ class StatefulProgram:
     def _placed_array(self, tensor: Tensor, array: NDArray[Any]) -> jax.Array:
         stored = storage.to_storage(array, tensor.dtype)
         return writable_copy(stored, make_single_device_sharding(self._steps.device))
+
+
+def _zeros(tensor: Tensor) -> NDArray[Any]:
+    try:
+        return np.zeros(tensor.shape, tensor.dtype.numpy)
+    except MemoryError:
+        cause = f"there is no memory for state {tensor.label}, {tensor.type}"
+        raise GraphError(cause, hint="for a decoder, give a smaller max_length") from None
 
 
 def _first(axis: int, count: int) -> tuple[slice, ...]:

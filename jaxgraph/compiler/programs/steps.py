@@ -164,11 +164,8 @@ class Steps(Program):
 
 
 def _output(graph: Graph, key: Any) -> Tensor:
-    named = [
-        t
-        for t in graph.outputs
-        if (t.name if isinstance(key, str) else t.id) == getattr(key, "id", key)
-    ]
+    """A model with open axes has no ops yet, so `find` does not know its outputs."""
+    named = [t for t in graph.outputs if getattr(key, "id", key) in (t.name, t.id)]
     tensor = named[0] if len(named) == 1 else graph.find(key)
     if tensor is None or tensor.id not in {t.id for t in graph.outputs}:
         closest = suggest(str(key), (t.name for t in graph.outputs if t.name))

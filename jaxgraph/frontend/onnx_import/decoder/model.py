@@ -16,6 +16,7 @@ from jaxgraph.frontend.onnx_import.decoder.tracing import (
 )
 from jaxgraph.frontend.onnx_import.translate import to_graph
 from jaxgraph.graph import Graph, GraphError, Shape, Tensor
+from jaxgraph.graph.mapped_files import require_unchanged
 from jaxgraph.graph.model import DecoderStep
 from jaxgraph.graph.templates import NoFixedCache
 from jaxgraph.ops import storage
@@ -50,6 +51,7 @@ class OnnxDecoder:
         self.spanning = {i: axis for i, axis in spans.items() if axis is not None}
 
     def trace(self, shapes: Mapping[int, Shape]) -> DecoderStep:
+        require_unchanged(self._ports.values.values())
         names = {t.id: t.name for t in self._ports.inputs}
         caches, spanning = ({names[i]: n for i, n in x.items()} for x in (self.axes, self.spanning))
         room = next(shapes[i][axis] for i, axis in self.axes.items())
