@@ -9,7 +9,8 @@ settings but for the thread count and the precision. Each timing is a median fro
 own, and the best of the rounds is kept. A result counts only if its first output is close to that
 of ONNX Runtime with its optimiser off. If one of jaxgraph's is not, the exit code is 1.
 
-"Ready" runs from before the runtime's import to its first result. "Peak" is resident memory.
+Times are in ms. A second table gives the seconds from before a runtime's import to its first
+result, and the peak of resident memory.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -128,14 +129,26 @@ def best_of(names: Sequence[str], path: Path, rounds: int) -> list[Figures]:
     return [{key: min(x[key] for x in own) for key in INVALID} for own in zip(*turns, strict=True)]
 
 
-def cached_ready_s(path: Path) -> float:
+def with_filled_cache(path: Path) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         runs = [measure("jaxgraph, cached", path, JAXGRAPH_CACHE_DIR=folder) for _ in range(2)]
-    return runs[1]["ready_s"]
+    return runs[1]
 
 
-def print_row(cells: Iterable[object]) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_titles(*titles: str) -> None:
+    print_row("Model", *titles)
+    print("|---|" + "--:|" * len(titles))
+
+
+def print_first_results(results: Mapping[Path, Sequence[Figures]]) -> None:
+    print_titles("ONNX Runtime", "jaxgraph", "With the disk cache")
+    for path, (onnxruntime, _, ours) in results.items():
+        runs = onnxruntime, ours, with_filled_cache(path)
+        print_row(path.stem, *(f"{x['ready_s']:.2f} s, {x['peak_mb']:,.0f} MB" for x in runs))
 
 
 def main() -> int:
@@ -151,26 +164,19 @@ def main() -> int:
         print(json.dumps(measure_here(args.alone, args.models[0])))
         return 0
     names = ON_MODULES if args.torch else ON_FILES
-    starting = ["Ready, s: ONNX Runtime, ours, cached", "Peak, MB: ONNX Runtime, ours"]
-    titles = ["Model", *names, "Speedup", *(() if args.torch else starting)]
-    print_row(titles)
-    print("|---|" + "--:|" * (len(titles) - 1))
-    speedups = []
+    print_titles(*names, "Speedup")
+    results, speedups = {}, []
     for path in args.models:
-        first, second, ours = best_of(names, path, args.rounds)
-        speedups.append(min(first["ms"], second["ms"]) / ours["ms"])
-        cells = [path.stem, *(f"{x['ms']:.4g}" for x in (first, second, ours))]
-        cells.append(f"{speedups[-1]:.2f}x")
-        if not args.torch:
-            ready = first["ready_s"], ours["ready_s"], cached_ready_s(path)
-            cells.append(", ".join(f"{seconds:.1f}" for seconds in ready))
-            cells.append(f"{first['peak_mb']:.0f}, {ours['peak_mb']:.0f}")
-        print_row(cells)
+        results[path] = best_of(names, path, args.rounds)
+        *peers, ours = times = [each["ms"] for each in results[path]]
+        speedups.append(min(peers) / ours)
+        print_row(path.stem, *(f"{ms:.3g}" for ms in times), f"{speedups[-1]:.2f}x")
     if not all(0 < speedup < math.inf for speedup in speedups):
         return 1
-    print(
-        f"\nGeometric mean {statistics.geometric_mean(speedups):.2f}x, worst {min(speedups):.2f}x"
-    )
+    mean = statistics.geometric_mean(speedups)
+    print(f"\nGeometric mean {mean:.2f}x, worst {min(speedups):.2f}x\n")
+    if not args.torch:
+        print_first_results(results)
     return 0
 
 
