@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 from jaxgraph.graph.dtypes import BY_NUMPY, DType
 from jaxgraph.graph.errors import GraphError
+from jaxgraph.graph.mapped_files import require_unchanged
 
 Shape = tuple[int, ...]
 Order = tuple[int, ...]  # axes as they lie in memory, outermost first
@@ -211,6 +212,10 @@ class Graph:
             lines.append(f"  ... and {len(self.ops) - _MOST_OPS_SHOWN} more ops")
         return "\n".join(lines)
 
+    def __getstate__(self) -> dict[str, Any]:
+        require_unchanged(self.values.values())
+        return vars(self)
+
     @property
     def is_probe(self) -> bool:
         return bool(self.asked)
@@ -220,9 +225,14 @@ class Graph:
         """This graph before any pass."""
         return self.original or self
 
-    @cached_property
+    @property
     def carried(self) -> Mapping[int, Any]:
         """The `values` that still fit their inputs. Floats follow a change of type."""
+        require_unchanged(self.values.values())
+        return self._fitting_values
+
+    @cached_property
+    def _fitting_values(self) -> Mapping[int, Any]:
         values = {t: self.values[t.id] for t in self.inputs if t.id in self.values}
         return {
             t.id: x if x.dtype == t.dtype.numpy else x.astype(t.dtype.numpy)
@@ -239,7 +249,8 @@ class Graph:
     def constants_among(self, arrays: Mapping[int, Any]) -> dict[int, Any]:
         """From a value for every input, those that `compile` must be given."""
         constants = (t.id for t in self.inputs if t.role == "constant")
-        return {i: arrays[i] for i in constants if arrays[i] is not self.carried.get(i)}
+        carried = self.carried
+        return {i: arrays[i] for i in constants if arrays[i] is not carried.get(i)}
 
     @property
     def signature(self) -> str:

@@ -197,11 +197,24 @@ def test_a_call_that_fails_leaves_the_past_as_it_was():
     assert program.length == POSITIONS
 
 
+def test_a_table_that_each_step_reads_must_not_be_rewritten(tmp_path):
+    model, path = decoder("concat"), tmp_path / "m.onnx"
+    by_hand = ByHand(model, 1)
+    onnx.save(model, path, save_as_external_data=True, location="weights")
+    program = jaxgraph.compile(jaxgraph.load(path), state=STATE)
+    by_hand.compare(program, 1)
+    (tmp_path / "weights").write_bytes(b"")
+    with pytest.raises(GraphError, match="has changed since"):
+        program(by_hand.inputs(1))
+    assert program.length == 1
+
+
 def test_a_model_that_needs_the_true_length_still_runs():
     program, by_hand = started("unknown")
     with pytest.warns(UserWarning, match="ReduceMean"):
         by_hand.compare(program, 3)
     by_hand.compare(program, 1)
+    assert program.length == 4
 
 
 def test_sizes_that_the_trace_took_for_granted_are_checked():

@@ -1,5 +1,6 @@
 """Weights stay in their file, and an import loads no more than it needs."""
 
+import pickle
 import random
 import subprocess
 import sys
@@ -48,6 +49,18 @@ def test_a_rewritten_file_is_an_error_but_a_replaced_one_is_not(path):
     assert_product(program, 20)
     with pytest.raises(GraphError, match="has changed since"):
         program({"x": WEIGHTS[:3]})
+
+
+def test_a_rewritten_file_is_neither_saved_nor_pickled_nor_traced(path):
+    graph = jaxgraph.load(path, dims={"n": 2})
+    path.write_bytes(path.read_bytes() + b" ")
+    for use in (
+        lambda: pickle.dumps(graph),
+        lambda: jaxgraph.save(graph, path.with_suffix(".json")),
+        lambda: jaxgraph.to_jax(graph)({"x": WEIGHTS[:2]}),
+    ):
+        with pytest.raises(GraphError, match="has changed since"):
+            use()
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -88,7 +88,12 @@ class StatefulProgram:
     @property
     def length(self) -> int:
         """The positions that a decoder's caches hold, and 0 for any other state."""
-        return self._state.length
+        state, decoder = self._state, self._steps.decoder
+        if state.decoder or not decoder:
+            return state.length
+        # Its caches could not have a fixed size, so they have their true one.
+        sizes = (x.shape[decoder.axes[i]] for i, x in state.arrays.items() if i in decoder.axes)
+        return max(sizes, default=0)
 
     def __call__(self, inputs: Arguments) -> Results:
         """One step. An array that is given for a state tensor replaces that first."""

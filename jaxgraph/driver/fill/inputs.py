@@ -41,8 +41,9 @@ def sample_inputs(
         return {t.id: given[t.id] for t in graph.inputs}
     fills = choose_fills(graph)
     rng = np.random.default_rng([seed % 2**64, attempt])
-    drawn = (t for t in graph.inputs if t.id not in graph.carried)
-    values = {**graph.carried, **{t.id: draw(t, _vary(fills[t.id], attempt), rng) for t in drawn}}
+    carried = graph.carried
+    drawn = (t for t in graph.inputs if t.id not in carried)
+    values = {**carried, **{t.id: draw(t, _vary(fills[t.id], attempt), rng) for t in drawn}}
     for op in (op for op in graph.ops if op.inputs):
         for tensor, value in _special_operands(graph, op, values, rng):
             if tensor.id in values:

@@ -17,6 +17,7 @@ from jaxgraph.frontend.onnx_import.functions import Opsets
 from jaxgraph.frontend.onnx_import.scope import Call, Scope, Trace
 from jaxgraph.frontend.onnx_import.values import Known
 from jaxgraph.graph import GraphError
+from jaxgraph.graph.mapped_files import require_unchanged
 from jaxgraph.graph.templates import NoFixedCache
 
 PROBES = 2, 3  # lengths of the past, at which it shows what grows. Neither empties or broadcasts
@@ -156,8 +157,10 @@ def evaluator(
             ordered[stack.pop()] = None
     constants: dict[Recipe | None, Any] = {x: x.samples[0] for x in ordered if x.is_constant}
     steps, constants[None] = [x for x in ordered if not x.is_constant], None
+    tables = [x for x in constants.values() if np.size(x) > _SMALL]  # which may lie in a file
 
     def evaluate(past: int, arrays: Mapping[str, Known]) -> Mapping[Any, Known]:
+        require_unchanged(tables)
         values = dict(constants)
         with np.errstate(all="ignore"):
             for step in steps:
