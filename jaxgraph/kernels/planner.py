@@ -170,7 +170,7 @@ class _Planner:
             if (steps := self._emitted(candidate, losers)) is None:
                 continue
             rest = ranked[n + 1 :]
-            if self._timer and tuning.is_heavy(candidate):
+            if self._timer and tuning.is_worth_timing(candidate):
                 return self._fastest(self._timer, (candidate, steps), rest, losers)
             losers += [Loser(x.name, _why_it_lost(x, candidate), "outranked") for x in rest]
             return Outcome(candidate, steps, Choice(candidate.name, tuple(losers)))

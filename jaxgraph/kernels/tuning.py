@@ -14,6 +14,7 @@ from jaxgraph.ops import total_flops, traits_of
 MOST_KERNELS = 3  # that are timed for one anchor
 MARGIN = 1.05  # by which another must beat the predicted winner
 _LEAST_FLOPS, _LEAST_BYTES = 20_000_000, 2 << 20  # below both, a launch's noise would decide
+_MOST_FLOPS, _MOST_ELEMENTS = 50 * 10**9, 1 << 26  # past either, a trial costs seconds or gigabytes
 _MOST_REMEMBERED = 4096
 
 
@@ -30,10 +31,13 @@ _measured: OrderedDict[Hashable, Sequence[float]] = OrderedDict()
 _lock = threading.Lock()  # trials would disturb each other
 
 
-def is_heavy(candidate: Candidate) -> bool:
+def is_worth_timing(candidate: Candidate) -> bool:
     products = _products(candidate)
-    read = sum(t.nbytes for op in products for t in op.inputs)
-    return total_flops(products) >= _LEAST_FLOPS or read >= _LEAST_BYTES
+    flops, read = total_flops(products), sum(t.nbytes for op in products for t in op.inputs)
+    # XLA may store any of them in f32, even attention's scores and unpacked weights.
+    elements = max((t.size for op in candidate.ops for t in (*op.inputs, *op.outputs)), default=0)
+    is_affordable = flops <= _MOST_FLOPS and elements <= _MOST_ELEMENTS
+    return is_affordable and (flops >= _LEAST_FLOPS or read >= _LEAST_BYTES)
 
 
 def is_rival(other: Candidate, first: Candidate) -> bool:

@@ -7,6 +7,8 @@ import pytest
 from kernel_harness import compiled, implementations, needs_kernels, planning_for
 
 import jaxgraph
+from jaxgraph.compiler import Options
+from jaxgraph.compiler.planning.plan import make_plan
 from jaxgraph.compiler.planning.trials import Trials
 from jaxgraph.kernels import tuning
 from jaxgraph.kernels.cpu.target import x86
@@ -69,6 +71,12 @@ def test_an_unfamiliar_cpu_is_measured(is_fitted, options, count, xla_takes):
     assert len(trials) == count
 
 
+def test_scores_that_would_fill_the_memory_are_not_tried(xla_takes):
+    trials = xla_takes(0.5)
+    plan = make_plan(layers.attention(1, 1, 16384, 16384, 16), (), Options(tune=True), True)
+    assert not trials and "attention" in plan.steps[0].impl
+
+
 def test_intel_is_unfamiliar_and_takes_no_bf16_instruction_beside_amx():
     zen5 = x86.described("zen5")
     features = {name[1:]: True for name in zen5.features.split(",")}
@@ -83,6 +91,7 @@ def test_intel_is_unfamiliar_and_takes_no_bf16_instruction_beside_amx():
         lambda: layers.conv_relu(1, 20, 64, 64, 3, nchw=True, residual=True),
         lambda: layers.attention(1, 4, 160, 160, 64, "bf16", causal=True),
         lambda: layers.linear_int8(160, 256, 256),
+        lambda: layers.gated_mlp(2, 1024, 512, "bf16", int4=True),
     ],
 )
 def test_real_trials_leave_right_values(build):

@@ -55,24 +55,20 @@ class Trials:
         folding = fold_constants(steps, [i for i in given if i in scope.constants], results)
         operands = {t.id for step in folding.live for t in step.inputs}
         if packed := [t for step in folding.folded for t in step.outputs if t.id in operands]:
-            values |= self._compiled(folding.folded, values, packed, orders)(values)
-        compiled = self._compiled(folding.live, values, results, orders)
+            values |= self._jitted(folding.folded, packed, orders)(values)
+        compiled = self._jitted(folding.live, results, orders)
         # The steps come along, since they keep their kernels loaded.
         return lambda: (jax.block_until_ready(compiled(values)), steps)
 
-    def _compiled(
-        self,
-        steps: Sequence[Step],
-        values: Values,
-        results: Sequence[Tensor],
-        orders: Mapping[int, Order],
+    def _jitted(
+        self, steps: Sequence[Step], results: Sequence[Tensor], orders: Mapping[int, Order]
     ) -> Callable[[Values], Values]:
         def trial(physical: Values) -> Values:
             logical = {i: to_logical(array, orders[i]) for i, array in physical.items()}
             trace(steps, logical)
             return {t.id: to_physical(logical[t.id], orders[t.id]) for t in results}
 
-        return jax.jit(trial).lower(values).compile(xla_options(self.device))
+        return jax.jit(trial, compiler_options=xla_options(self.device))
 
     def _seeded(self, tensor: Tensor, order: Order) -> jax.Array:
         """Of both signs, since Winograd's methods step aside for others."""
@@ -99,7 +95,7 @@ def _completed(scope: Scope, ops: Sequence[Op], own: Sequence[Step]) -> list[Ste
 
 def _fastest_run(run: Callable[[], Any]) -> float:
     times: list[float] = []
-    while len(times) < 2 or sum(times) < _TURN_S:
+    while len(times) < 2 or sum(times) < _TURN_S:  # the very first run compiles
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
