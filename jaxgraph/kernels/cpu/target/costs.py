@@ -166,7 +166,7 @@ ZEN5 = Costs(
 )
 # Paired products were measured to lose there. The constants that it shares are not fitted apart.
 UNMEASURED = replace(ZEN5, has_separate_adders=False, gradient_channels=64, many_rows=200)
-ZEN3 = replace(UNMEASURED, l2_bytes=22, strassen_margin=0.98, winograd_margin=0.87)
+ZEN3 = replace(UNMEASURED, l2_bytes=22, strassen_margin=0.963, winograd_margin=0.87)
 # Not measured either. These differ by the instruction set: rates are for vectors of 128 bits.
 NEON = replace(UNMEASURED, multiplies=3, multiply_latency=4, address_registers=12)
 
