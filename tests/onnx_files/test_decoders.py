@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from kernel_harness import needs_kernels
-from onnx_models import onnx
+from onnx_models import model, onnx
 
 import jaxgraph
 from jaxgraph.graph import GraphError
@@ -215,6 +215,17 @@ def test_a_model_that_needs_the_true_length_still_runs():
         by_hand.compare(program, 3)
     by_hand.compare(program, 1)
     assert program.length == 4
+
+
+def test_state_that_grows_in_another_way_has_no_length():
+    text = "g (float[1] x, float[n] past) => (float[m] y, float[m] present)"
+    made = model(text + "{ present = Concat<axis=0>(x, past)\n y = Neg(present) }")
+    program = jaxgraph.compile(jaxgraph.load(made), state={"past": "present"})
+    with pytest.warns(UserWarning, match="changes its shape"):
+        program({"x": np.float32([1]), "past": np.float32([0])})
+    assert program({"x": np.float32([2])})["y"].tolist() == [-2, -1, 0]
+    with pytest.raises(GraphError, match="length is not known"):
+        _ = program.length
 
 
 def test_sizes_that_the_trace_took_for_granted_are_checked():

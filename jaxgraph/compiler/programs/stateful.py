@@ -87,8 +87,11 @@ class StatefulProgram:
 
     @property
     def length(self) -> int:
-        """The positions that a decoder's caches hold, and 0 for any other state."""
+        """The positions that a decoder's caches hold, and 0 for state of a fixed shape."""
         state, decoder = self._state, self._steps.decoder
+        if not decoder and self._steps.changes_shape:  # a caller would build wrong positions on 0
+            cause = "the state grows, but not as a decoder's caches do, so its length is not known"
+            raise GraphError(cause, hint="count the positions yourself", source=self.graph.source)
         if state.decoder or not decoder:
             return state.length
         # Its caches could not have a fixed size, so they have their true one.
