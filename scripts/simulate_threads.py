@@ -5,8 +5,9 @@
 
 A graph is planned for each count. Every task is then timed alone, in the order in which its thread
 would take it, so that each thread packs its own operands. The scheduler is replayed on those times,
-with the costs of a launch and of each further thread as they are measured here. Efficiency is the
-time of the plan for one thread, over the simulated time times the count.
+with what a launch on two threads costs here. The caller hands each further thread its job in turn,
+which two cores cannot measure apart, so that cost is assumed. Efficiency is the time of the tasks
+for one thread, over the simulated time times the count.
 
 Memory's bandwidth, shared caches and the distance between cores are not simulated, and ops that are
 left to XLA are not counted. So a real machine does worse.
@@ -115,18 +116,15 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def launch_costs() -> tuple[float, float]:
-    """What a chain of small products takes beyond its tasks, on one thread and then on two."""
+def launch_seconds() -> float:
+    """What each of a chain of small products takes beyond its tasks, on two threads."""
     b = jaxgraph.Builder()
     x = b.input("x", [48, 128])
     for _ in range(PROBE_LAYERS):
         x = b.op("Tanh", layers.linear(x, 128))
-    extra = []
-    for threads in (1, 2):
-        kernels, run = launches(b.build(x), threads)
-        whole = measure({"chain": run}, Budget(ms=300))["chain"].min_ms / 1e3
-        extra.append(max(whole - sum(each.seconds(0, 0) for each in kernels), 0) / len(kernels))
-    return extra[0], max(extra[1] - extra[0], 0)
+    kernels, run = launches(b.build(x), 2)
+    whole = measure({"chain": run}, Budget(ms=300))["chain"].min_ms / 1e3
+    return max(whole - sum(each.seconds(0, 0) for each in kernels), 0) / len(kernels)
 
 
 def main() -> None:
@@ -138,18 +136,18 @@ def main() -> None:
     )
     parser.add_argument("--threads", default="8,32,128")
     parser.add_argument("--match", type=re.compile, default="", help="keep cases by name")
-    parser.add_argument("--costs", help="LAUNCH,THREAD in microseconds, instead of measuring them")
+    parser.add_argument("--hand-over", type=float, default=0.15, help="microseconds for a thread")
     parser.add_argument("-v", action="store_true", help="list each count's slowest kernels")
     args = parser.parse_args()
     counts = [int(count) for count in args.threads.split(",")]
-    costs = [float(x) / 1e6 for x in args.costs.split(",")] if args.costs else launch_costs()
+    costs = launch_seconds(), args.hand_over / 1e6
     print(f"Simulated. A launch costs {costs[0] * 1e6:.2f} us, a thread {costs[1] * 1e6:.2f} us.\n")
     titles = [f"{count} threads" for count in counts]
     print("| Case |", " | ".join(titles), f"| Scratch at {counts[-1]}, share of its bound |")
     print("|---|" + "--:|" * (len(counts) + 1))
     graphs = {path.stem: jaxgraph.load(path) for path in args.files} or layers.suite()
     for name in filter(args.match.search, graphs):
-        alone = sum(each.seconds(*costs) for each in launches(graphs[name], 1)[0])
+        alone = sum(each.seconds(0, 0) for each in launches(graphs[name], 1)[0])
         cells = []
         for count in counts:
             kernels, _ = launches(graphs[name], count)

@@ -7,7 +7,14 @@ import jax
 import layers
 import numpy as np
 import pytest
-from kernel_harness import bare_kernel, compiled, implementations, needs_kernels, run_tasks
+from kernel_harness import (
+    bare_kernel,
+    compiled,
+    implementations,
+    needs_kernels,
+    planning_for,
+    run_tasks,
+)
 
 from jaxgraph.compiler import compile
 from jaxgraph.driver.fill import sample_inputs
@@ -109,6 +116,15 @@ def test_large_scratch_is_freed_after_the_call(monkeypatch):
     np.testing.assert_allclose(
         np.asarray(*bound.outputs().values())[0, ::1000], 1 / x.shape[1], 1e-6
     )
+
+
+@pytest.mark.parametrize(("scratch_mb", "threads"), [(1, 128), (10, 25), (60, 4)])
+def test_scratch_is_budgeted_over_all_threads(scratch_mb, threads):
+    with planning_for("zen3", threads=128):
+        k, _ = bare_kernel(3)
+    k.tasks(1000, cycles=1e12)
+    k.scratch(DType.u8, scratch_mb << 20)
+    assert k.finish([], "test").code.entry[2] == threads
 
 
 def test_scratch_out_of_proportion_is_declined():

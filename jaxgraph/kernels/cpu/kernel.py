@@ -18,6 +18,7 @@ from jaxgraph.kernels.cpu.runtime.code import Code
 from jaxgraph.kernels.cpu.runtime.jit import UNOPTIMISED
 from jaxgraph.kernels.cpu.runtime.memory import KEPT_SCRATCH
 from jaxgraph.kernels.cpu.runtime.sizes import OpenSizes
+from jaxgraph.kernels.cpu.sharing import affordable_threads
 from jaxgraph.kernels.cpu.target.description import Target
 from jaxgraph.kernels.cpu.vector.indices import may_exceed_one, round_up, unravel
 from jaxgraph.kernels.cpu.vector.ir import Count, Index, IrFunction, IrValue, Variable, module
@@ -320,14 +321,16 @@ class KernelBuilder(IrFunction):
 
     def finish(self, ops: Sequence[Op], family: str) -> Step:
         self._end_part(is_last=True)
-        in_proportion = KEPT_SCRATCH + 4 * sum(t.nbytes for t in self._slots)
+        tensor_bytes = sum(t.nbytes for t in self._slots)
+        in_proportion = KEPT_SCRATCH + 4 * tensor_bytes
         if self._scratch_bytes > min(in_proportion, _MAX_SCRATCH):
             raise Declined(f"each thread would need {self._scratch_bytes >> 20} MB of scratch")
         if len(self._body) > _MAX_INSTRUCTIONS:
             raise Declined("its code would take too long to compile")
         tasks = self._task_count
+        most = affordable_threads(self.target, self._scratch_bytes, tensor_bytes)
         threads = (
-            max(1, min(self.target.threads, tasks, int(self._cycles / work)))
+            max(1, min(most, tasks, int(self._cycles / work)))
             for work in (self.target.costs.waiting_thread_work, self.target.costs.thread_work)
         )
         text = module([self], "\n".join([*self._globals, *self.size.definitions]))

@@ -1,4 +1,4 @@
-"""Cut work finer where it would leave many threads idle."""
+"""Share work among many threads: finely enough for all, and within a budget of scratch."""
 
 from collections.abc import Callable
 
@@ -8,6 +8,8 @@ from jaxgraph.kernels.cpu.vector.indices import ceil_div, round_up
 _PLENTY = 4  # tasks for each thread, from which the last ones hardly matter
 _MARGIN = 0.9
 _FINEST = 8  # a streaming task shrinks to this fraction of its usual size at most
+_THREAD_BYTES = 2 << 20  # of scratch that each thread may have, beside four times the tensors
+_FEW_THREADS = 4  # so many always run
 
 
 def block_rows(
@@ -44,3 +46,9 @@ def task_elements(target: Target, total: int) -> int:
     """What a task of a streaming kernel should move."""
     usual = target.costs.task_elements
     return max(min(usual, ceil_div(total, target.threads)), usual // min(target.threads, _FINEST))
+
+
+def affordable_threads(target: Target, scratch_bytes: int, tensor_bytes: int) -> int:
+    """How many may each have so much scratch, for a kernel on tensors of so many bytes."""
+    budget = 4 * tensor_bytes + _THREAD_BYTES * target.threads
+    return min(target.threads, max(budget // scratch_bytes, _FEW_THREADS))
