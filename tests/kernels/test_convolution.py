@@ -64,10 +64,10 @@ def assert_direct(graph, *families):
     assert_kernel(graph, *names, winograd=False)
 
 
-def assert_weight_gradient(graph, family):
+def assert_weight_gradient(graph, *families):
     """bf16 takes its instruction only if the images pair up."""
     x = graph.inputs[0]
-    assert_kernel(graph, family if x.shape[0] % 2 else in_type(family, x.dtype))
+    assert_kernel(graph, *(each if x.shape[0] % 2 else in_type(each, x.dtype) for each in families))
 
 
 @seeded(20)
@@ -151,7 +151,9 @@ def test_weight_gradients_with_few_filters_or_channels(rng):
     window = geometry(rng, rng.choice([1, 2, 2, 3]), kernels=(3, 5, 7))
     window[2][-1] += 24
     graph = gradient(rng, "ConvolutionBackwardWeights", groups, channels, filters, *window)
-    assert_weight_gradient(graph, family)
+    # So few filters can fill a vector of four lanes, and the general kernel may then win.
+    families = [family, "conv_weights"] if target().lanes == 4 else [family]
+    assert_weight_gradient(graph, *families)
 
 
 @seeded(12)
@@ -197,7 +199,8 @@ def test_narrow_groups(rng):
     sizes[-1] += 40
     x = image(b, rng, sizes, groups * inputs, layout, planar=min(inputs, outputs) == 1)
     y = convolve(b, rng, x, kernel, groups * outputs, groups, layout, **attrs)
-    assert_kernel(b.build(finish(b, rng, y, layout)), "dw")
+    families = ["dw", "conv"] if target().lanes == 4 else ["dw"]  # a group can fill so few lanes
+    assert_kernel(b.build(finish(b, rng, y, layout)), *families)
 
 
 @seeded(8)
