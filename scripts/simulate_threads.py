@@ -37,7 +37,6 @@ from jaxgraph.kernels.orders import to_logical
 from jaxgraph.kernels.step import Step
 from jaxgraph.ops import storage
 
-TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 REPEATS = 3
 PROBE_LAYERS = 64
 
@@ -89,7 +88,7 @@ def time_tasks(step: Step, operands: Sequence[np.ndarray]) -> Launch:
     arrays = [aligned_empty((t.nbytes,), np.uint8) for t in step.outputs]
     arrays += map(aligned_copy, step.lower.as_read(operands))
     scratch = aligned_empty((scratch_bytes,), np.uint8)
-    task = TASK(code.library.address("task"))
+    task = code.task_function()
     pointers = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
     address = scratch.ctypes.data
 

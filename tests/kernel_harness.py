@@ -184,9 +184,7 @@ def bare_kernel(size, dtype=DType.f32):
 
 def run_tasks(code, buffers, scratch, numbers):
     """On this thread, without the scheduler. The outputs come first in `buffers`."""
-    code.load()
-    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
-    task = signature(code.library.address("task"))
+    task = code.task_function()
     pointers = np.array([x.ctypes.data for x in buffers], np.uint64)
     for number in numbers:
         task(pointers.ctypes.data, scratch.ctypes.data, number)

@@ -44,6 +44,10 @@ class Loser:
     reason: str
     how: Literal["unrelated", "declined", "outranked", "measured"]
 
+    @property
+    def is_worth_telling(self) -> bool:
+        return self.how in ("declined", "measured")
+
 
 @dataclass(frozen=True)
 class Choice:

@@ -53,9 +53,7 @@ class Selection:
     def declined(self) -> dict[int, str]:
         """By op id, why each anchor that is left to XLA is."""
         reasons = {
-            op_id: dict.fromkeys(
-                x.reason for x in choice.losers if x.how in ("declined", "measured")
-            )
+            op_id: dict.fromkeys(x.reason for x in choice.losers if x.is_worth_telling)
             for op_id, choice in self.choices.items()
             if choice.winner == XLA and op_id not in self.covered
         }

@@ -156,11 +156,7 @@ def findings(fusion: Fusion) -> dict[str, list[str]]:
 def _passed_over(fusion: Fusion) -> dict[int, str]:
     """By op id, why other kernels than the one that took it could not."""
     reasons = {
-        op_id: [
-            f"{each.name}, as {each.reason}"
-            for each in choice.losers
-            if each.how in ("declined", "measured")
-        ]
+        op_id: [f"{each.name}, as {each.reason}" for each in choice.losers if each.is_worth_telling]
         for op_id, choice in fusion.choices.items()
         if choice.winner != XLA
     }

@@ -116,11 +116,15 @@ class Code:
         launch = jax.ffi.ffi_call(FFI_TARGET, list(results), input_output_aliases=aliases)
         return launch(*operands, key=np.int64(self.key))
 
-    def run(self, buffers: Sequence[NDArray[Any]]) -> None:
-        """All its tasks, on this thread and without XLA. The outputs come first in `buffers`."""
+    def task_function(self) -> Callable[..., Any]:
+        """It takes the addresses of the buffers' list and of the scratch, and a task's number."""
         self.load()
         assert self.library
-        task, (tasks, scratch_bytes, *_) = _TASK(self.library.address("task")), self.entry
+        return _TASK(self.library.address("task"))
+
+    def run(self, buffers: Sequence[NDArray[Any]]) -> None:
+        """All its tasks, on this thread and without XLA. The outputs come first in `buffers`."""
+        task, (tasks, scratch_bytes, *_) = self.task_function(), self.entry
         pointers = (ctypes.c_void_p * len(buffers))(*(array.ctypes.data for array in buffers))
         block = np.empty(scratch_bytes + 2 * LINE, np.uint8)
         scratch = block[-block.ctypes.data % LINE :]
